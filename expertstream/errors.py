@@ -1,0 +1,33 @@
+"""Every error that bad input, a bad disk or a small budget can cause."""
+
+
+class ExpertStreamError(Exception):
+    """The base of all our errors. Its message names the cause and what would work."""
+
+
+class SettingsError(ExpertStreamError):
+    """A knob, flag or argument has a value that cannot be used."""
+
+
+class CheckpointError(ExpertStreamError):
+    """The model's files are missing, damaged or not what they claim to be."""
+
+
+class UnsupportedError(CheckpointError):
+    """The files are sound, but hold an architecture or type that we cannot run."""
+
+
+class BudgetError(ExpertStreamError):
+    """What was asked for does not fit the memory budget."""
+
+
+class ReadError(ExpertStreamError):
+    """The disk failed a read for good, or the file changed under us."""
+
+
+class InputError(ExpertStreamError):
+    """A call got tokens, text or arrays that it cannot take."""
+
+
+class ContextFullError(InputError):
+    """The tokens do not fit the context."""
