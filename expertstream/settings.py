@@ -1,0 +1,297 @@
+"""The knobs, and the only reader of the environment.
+
+A knob is one field of `Settings`. Its declaration feeds the parsing, the flags,
+`expertstream env` and the check against docs/ENVIRONMENT.md.
+"""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from expertstream.errors import SettingsError
+from expertstream.notices import warn
+from expertstream.system import physical_cores
+
+__all__ = [
+    "KNOBS",
+    "Knob",
+    "Reading",
+    "Settings",
+    "explain",
+    "format_size",
+    "parse_size",
+    "resolve",
+    "variable",
+]
+
+PREFIX = "VT_MOE_EXPERT_STREAM"
+MAX_THREADS = 1024
+
+_SIZE = re.compile(r"\+?(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])i?)?(?:b|bytes?)?")
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_ON = ("1", "on", "true", "yes")
+_OFF = ("0", "off", "false", "no")
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes in a size as people type it: `4096`, `6G`, `1.5 GiB`. Units are powers of 1024."""
+    if match := _SIZE.fullmatch(str(size).strip().lower()):
+        number, unit = Fraction(match[1]), match[2]
+        if unit:
+            return int(number * 1024 ** ("kmgt".index(unit) + 1))
+        if number.denominator == 1:
+            return int(number)
+    raise SettingsError(f"{size!r} is not a size: give whole bytes, or a unit as in 512M or 1.5G")
+
+
+def format_size(size: float) -> str:
+    """A byte count for people, as in `4.13 GiB`."""
+    power = 0
+    while abs(size) >= 1024 and power < len(_UNITS) - 1:
+        size, power = size / 1024, power + 1
+    return f"{size:.{2 if power else 0}f} {_UNITS[power]}"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A family of values: how to read one from text, and how to describe one."""
+
+    metavar: str
+    expected: str
+    parse: Callable[[str], Any]  # raises ValueError or SettingsError
+    show: Callable[[Any], str] = str
+
+
+def _within(value: int, least: int, most: int = 2**63 - 1) -> int:
+    if not least <= value <= most:
+        raise ValueError(value)
+    return value
+
+
+def _count(least: int, most: int | None = None) -> Kind:
+    if most is None:
+        return Kind("N", f"a whole number from {least} up", lambda t: _within(int(t), least))
+    expected = f"a whole number from {least} to {most}"
+    return Kind("N", expected, lambda text: _within(int(text), least, most))
+
+
+def _choice(*names: str) -> Kind:
+    return Kind("NAME", f"one of {', '.join(names)}", lambda t: names[names.index(t.lower())])
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _ON + _OFF:
+        raise ValueError(text)
+    return text.lower() in _ON
+
+
+def _switch_or_auto(text: str) -> bool | None:
+    return None if text.lower() == "auto" else _switch(text)
+
+
+def _stream_switch(text: str) -> bool | None:
+    """As lenient as vllm.cpp, whose operators set this: whatever is not off is on."""
+    if text.lower() == "auto":
+        return None
+    return not (text == "" or text.startswith("0") or text.lower() in _OFF)
+
+
+def _folder(text: str) -> Path:
+    if not text or "\0" in text:
+        raise ValueError(text)
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def _on_or_off(value: bool) -> str:
+    return "on" if value else "off"
+
+
+def _user_cache_dir() -> Path | None:
+    # Without a home, expanduser leaves the tilde in place, and so a relative path.
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "expertstream")
+    return None
+
+
+SIZE = Kind(
+    "SIZE",
+    "a size above zero, such as 6G, 512M or 1048576",
+    lambda text: _within(parse_size(text), 1),
+    format_size,
+)
+NAME = Kind("NAME", "a name", str.lower)
+FOLDER = Kind("DIR", "the path of a folder", _folder)
+SWITCH = Kind("on|off", "on or off", _switch, _on_or_off)
+AUTO_SWITCH = Kind("auto|on|off", "auto, on or off", _switch_or_auto, _on_or_off)
+STREAM_SWITCH = Kind("auto|on|off", "auto, on or off", _stream_switch, _on_or_off)
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    kind: Kind
+    help: str
+    default: Any = None  # a value, or a function that finds one
+    unset: str = "auto"  # what None means, in words
+    forgiving: bool = False  # a bad variable warns and keeps the default, as in vllm.cpp
+
+    @property
+    def variable(self) -> str:
+        return PREFIX if self.name == "stream" else f"{PREFIX}_{self.name.upper()}"
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def default_value(self) -> Any:
+        return self.default() if callable(self.default) else self.default
+
+    def show(self, value: Any) -> str:
+        return self.unset if value is None else self.kind.show(value)
+
+
+def _knob(kind: Kind, help: str, default: Any = None, **details: Any) -> Any:
+    declared = {"kind": kind, "help": help, "default": default, **details}
+    if callable(default):
+        return field(default_factory=default, metadata=declared)
+    return field(default=default, metadata=declared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The knobs in force. None leaves the choice to the memory plan."""
+
+    stream: bool | None = _knob(
+        STREAM_SWITCH, "Stream experts from disk. Auto does when the model does not fit."
+    )
+    slots: int | None = _knob(
+        _count(1),
+        "Number of slots, all of one size.",
+        unset="as many as the budget holds",
+        forgiving=True,
+    )
+    slot_bytes: int | None = _knob(
+        SIZE,
+        "Bytes of weights that a slot holds.",
+        unset="sized to the model's slices",
+        forgiving=True,
+    )
+    stats_every: int = _knob(
+        _count(0), "Print the counters every N forward passes, and at close.", 0, forgiving=True
+    )
+    memory: int | None = _knob(
+        SIZE, "Memory budget for the whole process.", unset="what is available, less a tenth"
+    )
+    context: int | None = _knob(
+        _count(1), "Tokens of context.", unset="16384, or what model and budget allow"
+    )
+    # The store checks this name, so that a new policy is declared in one place.
+    policy: str = _knob(NAME, "Eviction policy.", "nextuse")
+    io: str = _knob(
+        _choice("auto", "direct", "buffered", "mmap"),
+        "How slots are filled: auto, direct, buffered or mmap.",
+        "auto",
+    )
+    threads: int = _knob(_count(1, MAX_THREADS), "Compute threads.", physical_cores)
+    batch: int | None = _knob(
+        _count(1), "Prompt tokens per pass.", unset="as many as the budget allows"
+    )
+    lookahead: bool | None = _knob(
+        AUTO_SWITCH, "Prefetch the next layer's likely experts. Auto does while it pays."
+    )
+    overlap: bool = _knob(SWITCH, "Compute while reads are in flight.", True)
+    isa: str = _knob(
+        _choice("auto", "avx2", "avxvnni", "avx512vnni", "neon", "portable"),
+        "Instruction set: auto, avx2, avxvnni, avx512vnni, neon or portable.",
+        "auto",
+    )
+    cache_dir: Path | None = _knob(  # noqa: RUF009 (_knob returns a dataclass field)
+        FOLDER, "Where compiled kernels are kept.", _user_cache_dir, unset="none"
+    )
+
+
+KNOBS: Mapping[str, Knob] = {f.name: Knob(f.name, **f.metadata) for f in fields(Settings)}
+
+
+def variable(name: str) -> str:
+    """The environment variable of a field of `Settings`, for messages."""
+    return KNOBS[name].variable
+
+
+@dataclass(frozen=True)
+class Reading:
+    knob: Knob
+    value: Any
+    source: str  # "argument", "environment" or "default"
+
+
+def resolve(settings: Settings | None = None, **arguments: object) -> Settings:
+    """An argument beats the environment, which beats the default. None means not given.
+
+    Arguments are typed values, or text as in the environment. Given `settings`, those stand in
+    for the environment and the defaults, so that opening several models reads and warns once.
+    """
+    if settings is None:
+        return Settings(**{reading.knob.name: reading.value for reading in explain(**arguments)})
+    if not isinstance(settings, Settings):
+        raise SettingsError(f"settings must be a Settings, not {type(settings).__name__}")
+    return Settings(**{**vars(settings), **_parse_arguments(arguments)})
+
+
+def explain(**arguments: object) -> list[Reading]:
+    """Every knob's value, and where it came from."""
+    given = _parse_arguments(arguments)
+    _warn_of_unknown_variables()
+    return [
+        Reading(knob, given[name], "argument") if name in given else _read_variable(knob)
+        for name, knob in KNOBS.items()
+    ]
+
+
+def _parse_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
+    given = {}
+    for name, value in arguments.items():
+        if name not in KNOBS:
+            nearest = _nearest(name, list(KNOBS))
+            raise SettingsError(f"there is no setting {name!r}; the nearest is {nearest!r}")
+        if value is None:
+            continue
+        kind = KNOBS[name].kind
+        try:
+            given[name] = kind.parse(str(value).strip())
+        except (ValueError, SettingsError):
+            raise SettingsError(f"{name} must be {kind.expected}, not {value!r}") from None
+    return given
+
+
+def _read_variable(knob: Knob) -> Reading:
+    text = os.environ.get(knob.variable)
+    # Empty is unset, as container files often leave it; only the main switch reads it as off.
+    if text is not None and (text.strip() or knob.kind is STREAM_SWITCH):
+        try:
+            return Reading(knob, knob.kind.parse(text.strip()), "environment")
+        except (ValueError, SettingsError):
+            problem = f"{knob.variable} must be {knob.kind.expected}, not {text!r}"
+            if not knob.forgiving:
+                raise SettingsError(problem) from None
+            warn(f"{problem}; keeping the default")
+    return Reading(knob, knob.default_value(), "default")
+
+
+def _warn_of_unknown_variables() -> None:
+    known = {knob.variable.removeprefix(PREFIX): knob.variable for knob in KNOBS.values()}
+    for name in sorted(os.environ):
+        suffix = name.removeprefix(PREFIX)
+        if name.startswith(PREFIX) and suffix not in known:
+            nearest = known[_nearest(suffix.upper(), list(known))]
+            warn(f"{name} is not a knob and has no effect; the nearest is {nearest}")
+
+
+def _nearest(word: str, names: list[str]) -> str:
+    return difflib.get_close_matches(word, names, n=1, cutoff=0)[0]
