@@ -1,0 +1,40 @@
+"""What a store has done so far."""
+
+from dataclasses import astuple, dataclass
+
+__all__ = ["Counters"]
+
+
+@dataclass(frozen=True)
+class Counters:
+    """All but `steps` and `bytes` count slices. Subtract two to get the figures of a request."""
+
+    steps: int = 0
+    hits: int = 0
+    misses: int = 0
+    evictions: int = 0
+    fills: int = 0
+    bytes: int = 0
+    exhausted: int = 0  # these are misses too
+    prefetches: int = 0
+    prefetch_hits: int = 0  # these are neither hits nor misses
+    prefetch_wasted: int = 0
+
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __sub__(self, other: "Counters") -> "Counters":
+        return Counters(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of the slices asked for that needed no read, not even an early one."""
+        asked = self.hits + self.misses + self.prefetch_hits
+        return self.hits / asked if asked else 0.0
+
+    def line(self) -> str:
+        return (
+            f"steps={self.steps} hits={self.hits} misses={self.misses} "
+            f"evictions={self.evictions} fills={self.fills} bytes={self.bytes} "
+            f"exhausted={self.exhausted}"
+        )

@@ -1,0 +1,42 @@
+"""What the table and a policy share.
+
+A policy only ranks experts; it never sees a slot. After each `observe` the table calls its kernel
+with `(layer, tokens, k)`. The kernel reads the routing from `ids`, and may rewrite that layer's row
+of `worth` and any of `bias`. The victim is the idle slice with the least `worth + bias`.
+
+Since one call changes one row, the table can remember each layer's cheapest expert, and finding a
+victim costs O(layers + experts), however many slots there are.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from expertstream.kernels.jit import F64x1, F64x2, I32x1, I64x1
+
+# Only the last tokens of a larger batch are shown to the policy, which would forget the others.
+MAX_IDS = 1 << 15
+
+# Policies keep |worth + bias| below this. The table uses what lies beyond.
+MAX_WORTH = 1e15
+
+# Entries of `Ranking.facts`.
+NOW = 0  # the number of the batch's last token, counted over the table's life
+PROMPT = 1  # whether the batch is part of a prompt
+CAPACITY = 2  # whole experts that the slots hold
+LAST_LAYER = 3  # the layer observed last
+STALE = 4  # set by a policy that has rewritten other layers' rows too
+
+
+class Ranking(NamedTuple):
+    ids: I32x1  # [tokens * k]
+    worth: F64x2  # [layer, expert]
+    bias: F64x1  # [layer]
+    facts: I64x1
+
+
+def new_ranking(layers: int, experts: int) -> Ranking:
+    facts = np.zeros(5, np.int64)
+    facts[LAST_LAYER] = layers
+    ids = np.zeros(max(MAX_IDS, experts), np.int32)
+    return Ranking(ids, np.zeros((layers, experts)), np.zeros(layers), facts)

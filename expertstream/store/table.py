@@ -1,0 +1,293 @@
+"""The slot table: which slice is in which slot, what is pinned, and what to evict.
+
+It knows no bytes and no files, so the runtime and the simulator run this same code. The rules:
+
+1. A step pins all its experts before any victim is chosen, until it is released.
+2. A slot that is handed out to be filled is held by that read, apart from any step, until `filled`
+   or `failed` is called for it. Exactly one of them must be, even if the read never started.
+3. Only a slot that neither a step nor a read holds is reused.
+4. A slice is a HIT only after `filled`.
+
+A table is not thread-safe: its owner makes one call at a time.
+"""
+
+from dataclasses import dataclass, fields
+from importlib import import_module
+
+import numpy as np
+
+from expertstream.errors import InputError
+from expertstream.kernels.jit import Call, I32x1, I32x2
+from expertstream.store import table_kernels as kernels
+from expertstream.store.counters import Counters
+from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
+from expertstream.store.policies import PolicyOptions
+from expertstream.store.ranking import CAPACITY, PROMPT, new_ranking
+from expertstream.store.table_kernels import (
+    ABSENT,
+    EXHAUSTED,
+    HIT,
+    LOADING,
+    MISS,
+    NONE,
+    REFUSED,
+    State,
+    StepBuffers,
+)
+
+__all__ = ["ABSENT", "EXHAUSTED", "HIT", "LOADING", "MISS", "PolicyOptions", "Step", "Table"]
+
+OPEN_STEPS = 2  # the next wave loads while this one computes
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """The arrays are views of the table's buffers, valid until the step is released."""
+
+    layer: int
+    experts: I32x1
+    slots: I32x2  # [expert, part]; -1 where EXHAUSTED or ABSENT
+    states: I32x2  # [expert, part], as found when the step was acquired
+    pending: int  # slices that are MISS, LOADING or EXHAUSTED
+
+
+class Table:
+    def __init__(self, layout: Layout, policy: PolicyOptions | None = None) -> None:
+        self.layout = layout
+        self.policy = policy or PolicyOptions()
+        experts, parts = layout.experts, layout.parts
+        self.ranking = new_ranking(layout.layers, experts)
+        self.state = _empty_state(layout)
+        self._steps: list[Step | None] = [None] * OPEN_STEPS
+        self._buffers = [
+            StepBuffers(_zeros(experts), _zeros(experts, parts), _zeros(experts, parts))
+            for _ in range(OPEN_STEPS)
+        ]
+        self._asked = _zeros(experts)
+        self._reads = _zeros(experts * parts, 3)
+        self._count_capacity()
+        self._update = self._bind_policy()
+        self._bind()
+
+    def _bind_policy(self) -> Call:
+        module = import_module(f"expertstream.store.policies.{self.policy.name}")
+        return module.bind(self.ranking, self.policy)
+
+    def _bind(self) -> None:
+        state, ranking, update = self.state, self.ranking, self._update
+        self._observe = kernels.observe.bind(state, ranking, update.address, update.frame_address)
+        self._acquire = [kernels.acquire.bind(state, ranking, step) for step in self._buffers]
+        self._release = [kernels.release.bind(state, step.experts) for step in self._buffers]
+        self._finish = kernels.finish.bind(state)
+        self._prefetch = kernels.prefetch.bind(state, ranking, self._asked, self._reads)
+        self._blocked = kernels.blocked.bind(state, self._asked)
+
+    def _count_capacity(self) -> None:
+        slices = sum(map(len, self.layout.slice_bytes))
+        self.ranking.facts[CAPACITY] = _usable(self.layout).sum() * self.layout.layers // slices
+
+    def _checked(self, result: int, layer: int) -> int:
+        if result == REFUSED:
+            raise InputError(
+                f"layer {layer} or one of its expert ids is out of range: there are "
+                f"{self.layout.layers} MoE layers, with ids 0 to {self.layout.experts - 1}"
+            )
+        return result
+
+    def observe(self, layer: int, ids: I32x2, prompt: bool = False) -> None:
+        """Show the policy a layer's routing, [tokens, k], once per batch and before its steps."""
+        tokens, k = ids.shape
+        if not ids.size:
+            return
+        shown = self.ranking.ids
+        if ids.size > len(shown):
+            tokens = len(shown) // k
+            ids = ids[-tokens:]
+        shown[: ids.size] = ids.ravel()
+        self.ranking.facts[PROMPT] = prompt
+        self._checked(self._observe(layer, tokens, k), layer)
+
+    def order(self, layer: int, experts: I32x1) -> None:
+        """Sort a prompt's distinct experts, in place, into the order in which to run them.
+
+        Resident ones go first, before a wave can evict them. The most wanted go last, and so stay.
+        """
+        absent = (self.state.slot[layer, experts] == NONE).all(axis=1)
+        experts[:] = experts[np.lexsort((self.ranking.worth[layer, experts], absent))]
+
+    def wave_size(self, layer: int) -> int:
+        """How many experts can be pinned at once without exhaustion; 1 even if none can."""
+        pools = self.state.pool[layer].tolist()
+        fits = (self.layout.pools[p].slots // pools.count(p) for p in pools if p != NONE)
+        return max(1, min(self.layout.experts, *fits))
+
+    def blocked(self, layer: int, experts: I32x1) -> bool:
+        """Whether this step would lack slots that reads hold, so that waiting for them helps."""
+        if not self.loading:
+            return False
+        self._asked[: len(experts)] = experts
+        return bool(self._checked(self._blocked(layer, len(experts)), layer))
+
+    def acquire(self, layer: int, experts: I32x1) -> Step:
+        """Open a step over distinct experts. The caller fills every slot whose state is MISS."""
+        if None not in self._steps:
+            raise RuntimeError(f"only {OPEN_STEPS} steps can be open at once")
+        lane, count = self._steps.index(None), len(experts)
+        asked, slots, states = self._buffers[lane]
+        asked[:count] = experts
+        pending = self._checked(self._acquire[lane](layer, count), layer)
+        step = self._steps[lane] = Step(
+            layer, asked[:count], slots[:count], states[:count], pending
+        )
+        return step
+
+    def release(self, step: Step) -> None:
+        """Drop a step's pins. A second call does nothing."""
+        if step in self._steps:
+            lane = self._steps.index(step)
+            self._release[lane](step.layer, len(step.experts))
+            self._steps[lane] = None
+
+    def filled(self, slot: int) -> None:
+        """The slot's read is complete."""
+        if self._finish(int(slot), 1) == REFUSED:
+            raise RuntimeError(f"slot {slot} is not being filled")
+
+    def failed(self, slot: int) -> None:
+        """The slot's read failed or was cancelled. It is free as soon as no step pins it."""
+        if self._finish(int(slot), 0) == REFUSED:
+            raise RuntimeError(f"slot {slot} is not being filled")
+
+    def prefetch(self, layer: int, experts: I32x1, limit: int) -> I32x2:
+        """Reserve slots for at most `limit` absent slices of these experts, best guess first.
+
+        Returns rows of (expert, part, slot) for the caller to fill, valid until the next call.
+        """
+        self._asked[: len(experts)] = experts
+        return self._reads[: self._checked(self._prefetch(layer, len(experts), limit), layer)]
+
+    def resize(self, layout: Layout) -> list[tuple[int, int]]:
+        """Change the pools' slot counts, keeping the slices that are worth most.
+
+        Returns the (old slot, new slot) copies to make before the next step, in any order.
+        """
+        if any(self._steps) or self.loading:
+            raise RuntimeError("a table can be resized only between steps, with no read in flight")
+        if _shape(layout) != _shape(self.layout):
+            raise ValueError("a resize can change only the number of slots in each pool")
+        s, usable, moves = self.state, _usable(layout), []
+        worth = self.ranking.worth + self.ranking.bias[:, None] + s.nudge
+        slots, flags = s.slot.reshape(-1), s.flags.reshape(-1)
+        owner = np.full((len(usable), max(1, usable.max())), NONE, np.int32)
+        for pool, room in enumerate(usable):
+            held = np.sort(s.owner[pool][s.owner[pool] != NONE])
+            held = held[np.argsort(-worth.reshape(-1)[held // layout.parts], kind="stable")]
+            kept, dropped = held[:room], held[room:]
+            s.tally[kernels.EVICTIONS] += len(dropped)
+            s.tally[kernels.PREFETCH_WASTED] += np.count_nonzero(flags[dropped])
+            slots[dropped], flags[dropped] = NONE, 0
+            index = slots[kept] & INDEX_MASK
+            outside = kept[index >= room]
+            gaps = np.setdiff1d(np.arange(room), index)[: len(outside)] | pool << INDEX_BITS
+            moves += list(zip(slots[outside].tolist(), gaps.tolist(), strict=True))
+            slots[outside] = gaps
+            owner[pool, slots[kept] & INDEX_MASK] = kept
+        self.layout = layout
+        self.state = _reindexed(s._replace(owner=owner), usable)
+        self._count_capacity()
+        self._bind()
+        return moves
+
+    @property
+    def counters(self) -> Counters:
+        return Counters(*self.state.tally[: len(fields(Counters))].tolist())
+
+    @property
+    def pinned(self) -> int:
+        """Slots that open steps hold."""
+        return int(np.count_nonzero(self.state.slot[self.state.pins > 0] != NONE))
+
+    @property
+    def loading(self) -> int:
+        """Slots that reads hold."""
+        return int(self.state.tally[kernels.IN_FLIGHT])
+
+    def check(self) -> None:
+        """Assert that all the bookkeeping agrees with itself. Slow: for tests."""
+        s, usable = self.state, _usable(self.layout)
+        pins = np.zeros_like(s.pins)
+        for step in filter(None, self._steps):
+            pins[step.layer, step.experts] += 1
+        assert (pins == s.pins).all(), "pins differ from the open steps"
+        held = np.flatnonzero(s.slot != NONE)
+        slots = s.slot.reshape(-1)[held]
+        assert (s.owner[slots >> INDEX_BITS, slots & INDEX_MASK] == held).all(), "a slot is shared"
+        assert np.count_nonzero(s.owner != NONE) == len(held), "a slot has leaked"
+        assert ((s.slot >> INDEX_BITS == s.pool[:, None]) | (s.slot == NONE)).all(), "wrong pool"
+        assert not s.flags[s.slot == NONE].any(), "an absent slice has flags"
+        assert not (s.flags[pins == 0] & kernels.BROKEN).any(), "a failed slot was not freed"
+        assert np.count_nonzero(s.flags & kernels.FILLING) == self.loading
+        fresh = _reindexed(s, usable)
+        for name in ("free_count", "guesses", "idle", "idle_count"):
+            assert (getattr(s, name) == getattr(fresh, name)).all(), f"{name} has drifted"
+        for pool, count in enumerate(s.free_count):
+            assert set(s.free[pool, :count]) == set(fresh.free[pool, :count]), "bad free list"
+        prices = np.where(s.idle, self.ranking.worth + s.nudge, np.inf).min(axis=2)
+        assert (s.price == prices)[s.cheapest != kernels.UNKNOWN].all(), "a stale victim"
+        done = self.counters
+        assert done.prefetches == done.prefetch_hits + done.prefetch_wasted + s.guesses.sum()
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    return np.zeros(shape, np.int32)
+
+
+def _shape(layout: Layout) -> object:
+    return layout.experts, layout.slice_bytes, [pool.slot_bytes for pool in layout.pools]
+
+
+def _usable(layout: Layout) -> np.ndarray:
+    """Slots per pool, less those beyond one for each of its slices."""
+    pools = [layout.pool_of(size) for sizes in layout.slice_bytes for size in sizes]
+    slices = np.bincount(pools, minlength=len(layout.pools)) * layout.experts
+    return np.minimum(slices, [pool.slots for pool in layout.pools])
+
+
+def _empty_state(layout: Layout) -> State:
+    layers, experts, parts, usable = layout.layers, layout.experts, layout.parts, _usable(layout)
+    pool, size = _zeros(layers, parts) + NONE, np.zeros((layers, parts), np.int64)
+    for layer, sizes in enumerate(layout.slice_bytes):
+        pool[layer, : len(sizes)] = [layout.pool_of(each) for each in sizes]
+        size[layer, : len(sizes)] = sizes
+    facts = {
+        "pool": pool,
+        "size": size,
+        "slot": _zeros(layers, experts, parts) + NONE,
+        "flags": _zeros(layers, experts, parts),
+        "owner": _zeros(len(usable), max(1, usable.max())) + NONE,
+        "pins": _zeros(layers, experts),
+        "nudge": np.zeros((layers, experts)),
+        "tally": np.zeros(kernels.IN_FLIGHT + 1, np.int64),
+    }
+    return _reindexed(State._make(facts.get(name) for name in State._fields), usable)
+
+
+def _reindexed(s: State, usable: np.ndarray) -> State:
+    """Work out afresh the fields that only serve to make look-ups fast."""
+    pools, layers = len(usable), len(s.slot)
+    free, free_count = np.zeros_like(s.owner), _zeros(pools)
+    for pool, room in enumerate(usable):
+        gaps = np.flatnonzero(s.owner[pool, :room] == NONE)
+        free[pool, : len(gaps)], free_count[pool] = gaps[::-1], len(gaps)
+    is_idle = (s.flags & kernels.FILLING == 0) & (s.pins == 0)[:, :, None]
+    in_pool = s.slot >> INDEX_BITS == np.arange(pools).reshape(-1, 1, 1, 1)
+    idle = (is_idle & in_pool).sum(axis=3, dtype=np.int32)
+    return s._replace(
+        free=free,
+        free_count=free_count,
+        guesses=(s.flags & kernels.GUESSED != 0).sum(axis=(1, 2), dtype=np.int32),
+        idle=idle,
+        idle_count=idle.sum(axis=(1, 2), dtype=np.int32),
+        cheapest=_zeros(pools, layers) + kernels.UNKNOWN,
+        price=np.full((pools, layers), -np.inf),
+    )
