@@ -1,0 +1,167 @@
+"""Builds a tokenizer from tokenizer.json and its companions, to give transformers' ids."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from expertstream.errors import CheckpointError
+from expertstream.text.end_tokens import end_spellings
+from expertstream.text.markers import Marker, Markers
+from expertstream.text.tokenizer import Tokenizer
+from expertstream.text.vocabularies import SPACE, LibraryVocabulary
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_MAX_FILE_BYTES = 128 << 20  # the largest published tokenizer.json has a quarter of that
+# Some files, such as DeepSeek's, do not mark the tokens for roles as special.
+_LOOKS_LIKE_CONTROL = re.compile("<[|｜].+[|｜]>")
+
+
+def tokenizer_from_folder(folder: Path, model_config: Any) -> Tokenizer:
+    loaded = _load(folder / "tokenizer.json")
+    added = {entry.content: (token, entry) for token, entry in _added_tokens(loaded, folder)}
+    named = {
+        role: added[spelling][0] if spelling in added else loaded.token_to_id(spelling)
+        for role, spelling in named_tokens(folder).items()
+    }
+    size = max([loaded.get_vocab_size(False), *(token + 1 for token, _ in added.values())])
+
+    ends = {added[spelling][0] for spelling in end_spellings(added)}
+    for listed in (
+        named.get("eos_token"),
+        model_config.get("eos_token_id"),
+        read_json(folder / "generation_config.json").get("eos_token_id"),
+    ):
+        tokens = listed if isinstance(listed, list) else [listed]
+        ends.update(token for token in tokens if isinstance(token, int) and 0 <= token < size)
+
+    markers = Markers(
+        Marker(
+            token,
+            spelling,
+            control=entry.special or token in ends or bool(_LOOKS_LIKE_CONTROL.fullmatch(spelling)),
+            strips_left=entry.lstrip,
+            strips_right=entry.rstrip,
+        )
+        for spelling, (token, entry) in added.items()
+    )
+    # What the file's post-processor puts before a text is its BOS.
+    probe = loaded.encode("a")
+    adds_bos = probe.special_tokens_mask[:1] == [1]
+    return Tokenizer(
+        _vocabulary(loaded),
+        markers,
+        vocabulary_size=size,
+        bos=probe.ids[0] if adds_bos else named.get("bos_token"),
+        eos=named.get("eos_token"),
+        adds_bos=adds_bos,
+        end_tokens=frozenset(ends),
+    )
+
+
+def named_tokens(folder: Path) -> dict[str, str]:
+    """Spellings by role, such as "bos_token"."""
+    config = read_json(folder / "special_tokens_map.json")
+    config |= read_json(folder / "tokenizer_config.json")
+    spellings = {
+        role: value.get("content") if isinstance(value, dict) else value
+        for role, value in config.items()
+        if role.endswith("_token")
+    }
+    return {role: spelling for role, spelling in spellings.items() if isinstance(spelling, str)}
+
+
+def read_text(path: Path) -> str | None:
+    """The text of a file, or None if there is no such file."""
+    try:
+        if not path.is_file():
+            return None
+        _check_size(path)
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise _damaged(path, error) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if there is no such file."""
+    text = read_text(path)
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from None
+    if not isinstance(value, dict):
+        raise _damaged(path, "it holds no JSON object")
+    return value
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    import tokenizers
+
+    if not path.is_file():
+        raise CheckpointError(
+            f"{path} is missing. Put the model's tokenizer.json there, or use a GGUF file"
+        )
+    _check_size(path)
+    try:
+        loaded = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # a panic in the package is not an Exception
+        raise _damaged(path, error) from None
+    loaded.no_padding()
+    loaded.no_truncation()
+    return loaded
+
+
+def _added_tokens(loaded: tokenizers.Tokenizer, folder: Path) -> list[tuple[int, Any]]:
+    """The added tokens of tokenizer.json, and those that only tokenizer_config.json lists."""
+    from tokenizers import AddedToken
+
+    added = loaded.get_added_tokens_decoder()
+    path = folder / "tokenizer_config.json"
+    try:
+        for token, entry in read_json(path).get("added_tokens_decoder", {}).items():
+            flags = {flag: entry.get(flag, False) for flag in ("special", "lstrip", "rstrip")}
+            added.setdefault(int(token), AddedToken(entry["content"], **flags))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise _damaged(path, "added_tokens_decoder does not map ids to tokens") from None
+    return list(added.items())
+
+
+def _vocabulary(loaded: tokenizers.Tokenizer) -> LibraryVocabulary:
+    from tokenizers import pre_tokenizers
+
+    pipeline, after_marker = _without_markers(loaded), _without_markers(loaded)
+    cutter = loaded.pre_tokenizer
+    if isinstance(cutter, pre_tokenizers.Metaspace) and cutter.prepend_scheme == "first":
+        after_marker.pre_tokenizer = pre_tokenizers.Metaspace(
+            cutter.replacement, prepend_scheme="never", split=cutter.split
+        )
+    # Spellings tell the kind of vocabulary, however the file composes its steps.
+    return LibraryVocabulary(
+        pipeline,
+        after_marker=after_marker,
+        byte_level="Ġ" in "".join(pipeline.encode("a a").tokens),
+        adds_space="".join(pipeline.encode("a").tokens).startswith((SPACE, "Ġ")),
+    )
+
+
+def _without_markers(loaded: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """The same steps, over the same model in memory, but blind to added tokens."""
+    pipeline = type(loaded)(loaded.model)
+    pipeline.normalizer = loaded.normalizer
+    pipeline.pre_tokenizer = loaded.pre_tokenizer
+    return pipeline
+
+
+def _check_size(path: Path) -> None:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise _damaged(path, f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
+
+
+def _damaged(path: Path, cause: object) -> CheckpointError:
+    return CheckpointError(f"cannot read {path}: {cause}. Download the file again")

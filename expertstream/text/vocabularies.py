@@ -1,0 +1,132 @@
+"""The ways in which a vocabulary cuts plain text, free of markers, into tokens."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from expertstream.errors import CheckpointError, InputError
+
+if TYPE_CHECKING:
+    import tokenizers
+
+SPACE = "▁"  # how SentencePiece spells a space
+
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 up.
+_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE_BYTES)}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary(Protocol):
+    adds_space: bool  # whether `encode` puts a space before the text
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        """Tokenise `text`; `first` says that no marker came before it."""
+
+    def token_bytes(self, token: int) -> bytes: ...
+
+
+class LibraryVocabulary:
+    """A vocabulary that the `tokenizers` package runs."""
+
+    def __init__(
+        self,
+        pipeline: tokenizers.Tokenizer,
+        *,
+        byte_level: bool,
+        adds_space: bool = False,
+        after_marker: tokenizers.Tokenizer | None = None,
+    ) -> None:
+        self._pipeline = pipeline
+        self._after_marker = after_marker or pipeline
+        self._byte_level = byte_level
+        self.adds_space = adds_space
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        pipeline = self._pipeline if first else self._after_marker
+        try:
+            # Unlike the batch calls, this one starts no thread pool.
+            return pipeline.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # the package raises nothing narrower
+            raise CheckpointError(f"the model's tokenizer fails on this text: {error}") from None
+
+    def token_bytes(self, token: int) -> bytes:
+        spelling = self._pipeline.id_to_token(token) or ""
+        if self._byte_level:
+            return spelling.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
+        return _sentencepiece_bytes(spelling)
+
+
+class LineVocabulary(LibraryVocabulary):
+    """Gemma 4's BPE: it merges within lines, and takes a run of line ends whole if it can."""
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        tokens: list[int] = []
+        for run in re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE)):
+            whole = self._pipeline.token_to_id(run) if run[0] == "\n" else None
+            tokens += super().encode(run, first=first) if whole is None else [whole]
+        return tokens
+
+
+class ScoredVocabulary:
+    """SentencePiece's BPE: join the neighbours that make the best-scored token, leftmost first.
+
+    The `tokenizers` package wants ranked pairs instead. Deriving those from scores is slow, and
+    cannot express the ties that runs of spaces have.
+    """
+
+    def __init__(self, spellings: Sequence[str], scores: Sequence[float], adds_space: bool) -> None:
+        self._spellings = spellings
+        self._tokens = {spelling: token for token, spelling in enumerate(spellings)}
+        self._scores = scores
+        self.adds_space = adds_space
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        tokens: list[int] = []
+        for part in self._join((" " * self.adds_space + text).replace(" ", SPACE)):
+            if part in self._tokens:
+                tokens.append(self._tokens[part])
+            else:
+                tokens += [self._byte_token(byte, part) for byte in part.encode()]
+        return tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        return _sentencepiece_bytes(self._spellings[token])
+
+    def _join(self, text: str) -> list[str]:
+        # The part that starts at i ends at ends[i] (-1 once absorbed), and follows previous[i].
+        size = len(text)
+        ends = list(range(1, size + 1))
+        previous = list(range(-1, size))
+        offers: list[tuple[float, int, int, int]] = []
+
+        def offer(start: int) -> None:
+            if start >= 0 and (middle := ends[start]) < size:
+                token = self._tokens.get(text[start : ends[middle]])
+                if token is not None:
+                    heapq.heappush(offers, (-self._scores[token], start, middle, ends[middle]))
+
+        for start in range(size):
+            offer(start)
+        while offers:
+            _, start, middle, end = heapq.heappop(offers)
+            if ends[start] == middle and ends[middle] == end:
+                ends[start], ends[middle], previous[end] = end, -1, start
+                offer(previous[start])
+                offer(start)
+        return [text[start:end] for start, end in enumerate(ends) if end >= 0]
+
+    def _byte_token(self, byte: int, character: str) -> int:
+        token = self._tokens.get(f"<0x{byte:02X}>")
+        if token is None:
+            raise InputError(f"the model's vocabulary cannot spell {character!r}; leave it out")
+        return token
+
+
+def _sentencepiece_bytes(spelling: str) -> bytes:
+    if byte := _BYTE_TOKEN.fullmatch(spelling):
+        return bytes.fromhex(byte[1])
+    return spelling.replace(SPACE, " ").encode()
