@@ -1,0 +1,34 @@
+"""GGUF and safetensors, whole or sharded, as a table of name: (file, offset, type, shape).
+
+`opening` is the way in. It asks `sources` (or `hub`) which files make up the model, and has
+`gguf_header` or `safetensors_header` parse each. `towers` then finds the experts among the tensors.
+"""
+
+from expertstream.checkpoint.array_towers import towers_from_arrays
+from expertstream.checkpoint.contents import Checkpoint, Tensor
+from expertstream.checkpoint.files import MemoryFile, ModelFile
+from expertstream.checkpoint.opening import open_checkpoint, open_headers
+from expertstream.checkpoint.tensor_types import row_bytes
+from expertstream.checkpoint.towers import (
+    LayerTowers,
+    Projection,
+    Tower,
+    find_towers,
+    tower_files,
+)
+
+__all__ = [
+    "Checkpoint",
+    "LayerTowers",
+    "MemoryFile",
+    "ModelFile",
+    "Projection",
+    "Tensor",
+    "Tower",
+    "find_towers",
+    "open_checkpoint",
+    "open_headers",
+    "row_bytes",
+    "tower_files",
+    "towers_from_arrays",
+]

@@ -1,0 +1,254 @@
+"""Opening a checkpoint: find its files, read their headers, and check that they belong together."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from expertstream.checkpoint import limits
+from expertstream.checkpoint.contents import Checkpoint, Header, Tensor
+from expertstream.checkpoint.diagnosis import (
+    check_no_overlap,
+    check_whole,
+    damaged,
+    detect_format,
+)
+from expertstream.checkpoint.files import ModelFile
+from expertstream.checkpoint.gguf_header import read_gguf_header
+from expertstream.checkpoint.safetensors_header import (
+    read_index,
+    read_json,
+    read_safetensors_header,
+)
+from expertstream.checkpoint.sources import (
+    CONFIG,
+    INDEX_SUFFIX,
+    MODEL_SUFFIXES,
+    Source,
+    local_source,
+    model_stem,
+    shard_names,
+    sibling,
+    some,
+)
+from expertstream.errors import CheckpointError, InputError, UnsupportedError
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
+_HEADER_READERS = {"gguf": read_gguf_header, "safetensors": read_safetensors_header}
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Open a file, any shard, a folder with one model, `org/repo` or `org/repo:Q4_K_M`."""
+    return _open(source, headers_only=False)
+
+
+def open_headers(source: str | os.PathLike[str]) -> Checkpoint:
+    """Describe a model without needing its weights.
+
+    Shards that are missing or cut short are listed in `problems`. A model on the hub is not
+    downloaded: its headers are fetched by range requests.
+    """
+    return _open(source, headers_only=True)
+
+
+def _open(source: str | os.PathLike[str], headers_only: bool) -> Checkpoint:
+    assembly = _Assembly(_find(source, headers_only), headers_only)
+    try:
+        return assembly.build()
+    except BaseException:
+        for file in assembly.opened.values():
+            file.close()
+        raise
+
+
+def _find(source: str | os.PathLike[str], headers_only: bool) -> Source:
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str) or not text:
+        raise InputError(f"A model is a path or a hub name such as org/repo, not {source!r}.")
+    path = Path(os.path.expanduser(text))
+    if os.path.exists(path):
+        try:
+            return local_source(path)
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    if os.path.islink(path):
+        raise CheckpointError(f"{path} is a link to {path.readlink()}, which does not exist.")
+    match = _HUB_NAME.fullmatch(text)
+    # `models/x.gguf` is a mistyped path, though `org/repo.GGUF` may be a repository.
+    if not match or match[1].endswith(MODEL_SUFFIXES):
+        raise CheckpointError(
+            f"{path} does not exist. Give a .gguf or .safetensors file, a model's folder, "
+            "or a hub name such as org/repo or org/repo:Q4_K_M."
+        )
+    from expertstream.checkpoint.hub import hub_source
+
+    return hub_source(match[1], match[2], download=not headers_only)
+
+
+class _Assembly:
+    """Gathers the shards of one model."""
+
+    def __init__(self, source: Source, headers_only: bool) -> None:
+        self.source = source
+        self.folder = source.folder
+        self.headers_only = headers_only
+        self.opened: dict[str, ModelFile] = {}
+        self.headers: dict[str, Header] = {}
+        self.problems: list[str] = []
+
+    def build(self) -> Checkpoint:
+        entry = self.source.entry
+        indexed = entry.endswith(INDEX_SUFFIX)
+        format = "safetensors" if indexed else detect_format(self._file(entry))
+        headers, metadata = self._gguf() if format == "gguf" else self._safetensors()
+        digest = hashlib.sha256(b"".join(header.digest for header in headers))
+        if format == "safetensors":
+            digest.update(json.dumps(metadata, sort_keys=True).encode())
+        checkpoint = Checkpoint(
+            format=format,
+            name=self._name(),
+            folder=(self.folder.path / entry).parent,
+            files=[header.file for header in headers],
+            tensors=_merge(headers),
+            metadata=metadata,
+            header_digest=digest.digest(),
+            headers_only=self.headers_only,
+            problems=self.problems,
+        )
+        for file in set(self.opened.values()) - set(checkpoint.files):
+            file.close()
+        return checkpoint
+
+    def _name(self) -> str:
+        if self.source.name:
+            return self.source.name
+        stem = model_stem(self.source.entry)
+        if stem != "model":
+            return stem
+        folder = Path(os.path.normpath(self.folder.path))
+        if folder.parent.name == "snapshots":  # in the hub's cache
+            return folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+        return folder.name or stem
+
+    def _gguf(self) -> tuple[list[Header], Mapping[str, Any]]:
+        entry = self.source.entry
+        given = self._header(entry, "gguf")
+        count = _split_key(given, "split.count", 0)
+        names = shard_names(entry) if count > 1 else [entry]
+        if count > 1 and len(names) != count:
+            raise CheckpointError(
+                f"{given.file} is one of {count} shards, but its name does not lead to the others. "
+                f"Name them like model-00001-of-{count:05}.gguf."
+            )
+        headers = self._shards(names, "gguf")
+        if count > 1:
+            self._check_one_set(names, headers)
+        return headers, headers[0].metadata
+
+    def _check_one_set(self, names: list[str], headers: list[Header]) -> None:
+        found = sum(len(header.tensors) for header in headers)
+        for number, name in enumerate(names):
+            if header := self.headers.get(name):
+                expected = {"split.no": number, "split.count": len(names)}
+                if len(headers) == len(names):
+                    expected["split.tensors.count"] = found
+                for key, value in expected.items():
+                    if (stated := _split_key(header, key, value)) != value:
+                        raise CheckpointError(
+                            f"{header.file} does not belong with the other shards: its {key} is "
+                            f"{stated}, not {value}. Download them all from one place."
+                        )
+
+    def _safetensors(self) -> tuple[list[Header], Mapping[str, Any]]:
+        entry = self.source.entry
+        weight_map = self._weight_map()
+        names = sorted(set(weight_map.values())) or shard_names(entry)
+        headers = self._shards(names, "safetensors")
+        held = {name: {t.name for t in header.tensors} for name, header in self.headers.items()}
+        for tensor, shard in weight_map.items():
+            if shard in held and tensor not in held[shard]:
+                raise CheckpointError(
+                    f"{self.headers[shard].file} lacks the tensor {tensor}, which the index puts "
+                    "there. Download the index and the shards from one revision."
+                )
+        config = sibling(entry, CONFIG)
+        return headers, read_json(self._file(config)) if self.folder.has(config) else {}
+
+    def _weight_map(self) -> dict[str, str]:
+        """The index that the entry is, or is listed in; empty if there is none."""
+        entry = self.source.entry
+        own, standard = model_stem(entry) + INDEX_SUFFIX, sibling(entry, "model" + INDEX_SUFFIX)
+        for index in (own, standard):
+            if index == entry or self.folder.has(index):
+                listed = read_index(self._file(index))
+                shards = {shard: sibling(index, shard) for shard in set(listed.values())}
+                if index == entry or entry in shards.values():
+                    return {tensor: shards[shard] for tensor, shard in listed.items()}
+        return {}
+
+    def _shards(self, names: list[str], format: str) -> list[Header]:
+        missing = [name for name in names if not self.folder.has(name)]
+        with self._tolerated():
+            if missing:
+                raise CheckpointError(
+                    f"Missing shard{'s' * (len(missing) > 1)} in {self.folder.path}: "
+                    f"{some(missing, 5)}. The model needs all {len(names)} in one folder."
+                )
+        headers, tensors = [], 0
+        for name in names:
+            if name not in missing:
+                with self._tolerated():
+                    headers.append(self._header(name, format))
+                    tensors += len(headers[-1].tensors)
+                    check_whole(headers[-1])
+            limits.check_limit(self.folder.path, "the number of tensors", tensors, limits.TENSORS)
+        if not headers:
+            raise CheckpointError(self.problems[0])
+        return headers
+
+    def _file(self, name: str) -> ModelFile:
+        if name not in self.opened:
+            self.opened[name] = self.folder.open(name)
+        return self.opened[name]
+
+    def _header(self, name: str, format: str) -> Header:
+        if name not in self.headers:
+            file = self._file(name)
+            if detect_format(file) != format:
+                raise damaged(file, f"it is not {format}, as the rest of the model is")
+            header = _HEADER_READERS[format](file)
+            check_no_overlap(header)
+            self.headers[name] = header
+        return self.headers[name]
+
+    @contextmanager
+    def _tolerated(self) -> Iterator[None]:
+        """A fault in one shard, which `open_headers` reports and passes over."""
+        try:
+            yield
+        except CheckpointError as error:
+            if not self.headers_only or isinstance(error, UnsupportedError):
+                raise
+            self.problems.append(str(error))
+
+
+def _split_key(header: Header, key: str, default: int) -> int:
+    value = header.metadata.get(key, default)
+    if type(value) is not int:
+        raise damaged(header.file, f"{key} is not a whole number")
+    return value
+
+
+def _merge(headers: list[Header]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for header in headers:
+        for tensor in header.tensors:
+            first = tensors.setdefault(tensor.name, tensor)
+            if first is not tensor:
+                also = "" if first.file is tensor.file else f", also in {first.file}"
+                raise damaged(tensor.file, f"tensor {tensor.name} appears twice{also}")
+    return tensors

@@ -1,0 +1,142 @@
+"""From what a person typed to a folder and the one file in it that a model is opened by."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from expertstream.checkpoint import limits
+from expertstream.checkpoint.files import ModelFile
+from expertstream.errors import CheckpointError
+
+CONFIG = "config.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+MODEL_SUFFIXES = (".gguf", ".safetensors", INDEX_SUFFIX)
+_STANDARD_NAMES = ("model.safetensors", "model" + INDEX_SUFFIX)  # in transformers' order
+_SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5,6})(\.gguf|\.safetensors)", re.I | re.S)
+# Files that are published beside a model and are not one.
+_COMPANION = re.compile(r"^\.|mmproj|^imatrix|[._]imatrix\.gguf$|^adapter_model\.|^mtp-", re.I)
+
+
+class Folder(Protocol):
+    """Where a model's files are: on a disk, or on the hub."""
+
+    @property
+    def path(self) -> Path: ...
+    def has(self, name: str) -> bool: ...
+    def open(self, name: str) -> ModelFile: ...
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    path: Path
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.path / name)
+
+    def open(self, name: str) -> ModelFile:
+        return ModelFile(self.path / name)
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Folder
+    entry: str  # a whole model, any one of its shards, or their index
+    name: str = ""  # for people, where the files' own names are not the best
+
+
+def shard_names(name: str) -> list[str]:
+    """All the files of the set that this name belongs to, going by the name alone."""
+    match = _SHARD.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    limits.check_limit(name, "the number of shards", int(count), limits.SHARDS)
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def model_stem(name: str) -> str:
+    """A file's name without its shard number and suffix."""
+    if match := _SHARD.fullmatch(name):
+        return match[1]
+    return re.sub(r"\.(gguf|safetensors(\.index\.json)?)$", "", name, flags=re.I)
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def list_models(names: Iterable[str]) -> list[str]:
+    """One entry for each model among these file names."""
+    models: dict[tuple[str, bool], str] = {}
+    # An index sorts first, so that it stands for its shards.
+    for name in sorted(names, key=lambda name: (not name.endswith(INDEX_SUFFIX), name)):
+        if name.lower().endswith(MODEL_SUFFIXES) and not _COMPANION.search(Path(name).name):
+            key = (model_stem(name), is_gguf_name(name))
+            if key not in models or name == _STANDARD_NAMES[0]:
+                models[key] = name
+    found = sorted(models.values())
+    # Beside the standard name, other safetensors are its parts, or its copy in another layout.
+    standard = [name for name in found if name in _STANDARD_NAMES]
+    return standard + [name for name in found if is_gguf_name(name)] if standard else found
+
+
+def list_files(folder: Path, depth: int) -> list[str]:
+    """The names of the files in a folder, and in `depth` levels of folders below it."""
+    names = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir():
+                names.append(entry.name)
+            elif depth and not entry.name.startswith(".") and os.access(entry, os.R_OK):
+                names += [f"{entry.name}/{name}" for name in list_files(Path(entry), depth - 1)]
+    return names
+
+
+def some(names: list[str], most: int = 40) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def local_source(path: Path) -> Source:
+    path = path.absolute()
+    if path.is_dir():
+        path /= _only_model(path)
+    elif path.name == CONFIG:
+        path = path.parent / _only_model(path.parent)
+    while _link_left_its_set(path):
+        path = path.parent / path.readlink()
+    return Source(LocalFolder(path.parent), path.name)
+
+
+def _only_model(folder: Path) -> str:
+    names = list_files(folder, 0)
+    models = list_models(names) or list_models(list_files(folder, 1))
+    if len(models) == 1:
+        return models[0]
+    if models:
+        raise CheckpointError(f"{folder} holds several models. Give one of them: {some(models)}.")
+    hint = "Give a .gguf file, or a folder with config.json and .safetensors files."
+    if partial := [n for n in names if n.endswith((".part", ".incomplete", ".crdownload"))]:
+        hint = f"{partial[0]} is an incomplete download: let it finish."
+    elif any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        hint = f"PyTorch's pickled weights cannot be streamed. {hint}"
+    raise CheckpointError(f"{folder} holds no model. {hint}")
+
+
+def _link_left_its_set(path: Path) -> bool:
+    """Whether this links to one file of a model, and the others lie beside the target only."""
+    if not path.is_symlink() or not path.exists():
+        return False
+    target = path.readlink().name
+    if not target.lower().endswith(MODEL_SUFFIXES):
+        return False  # a blob in a cache, whose neighbours have no names
+    beside_link = shard_names(path.name)
+    if len(shard_names(target)) > sum((path.parent / name).exists() for name in beside_link):
+        return True
+    return not is_gguf_name(target) and not (path.parent / CONFIG).exists()
+
+
+def sibling(entry: str, name: str) -> str:
+    return str(PurePosixPath(entry).parent / name)

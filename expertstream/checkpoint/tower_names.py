@@ -1,0 +1,115 @@
+"""Which tensors are routed experts, going by the names that published checkpoints use."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from expertstream.checkpoint import limits
+from expertstream.checkpoint.contents import Checkpoint, Tensor
+from expertstream.errors import CheckpointError, UnsupportedError
+
+STACKED = -1  # in place of an expert's number, for a tensor that holds them all
+ExpertTensors = dict[int, Tensor]
+
+_ROLES = {
+    "gate": ("gate", "gate_proj", "w1"),
+    "up": ("up", "up_proj", "w3"),
+    "down": ("down", "down_proj", "w2", "output_linear"),
+    "gate_up": ("gate_up", "gate_up_proj", "input_linear"),
+}
+_ROLE_OF = {word: role for role, words in _ROLES.items() for word in words}
+_LAYER, _EXPERT = r"(?P<layer>[0-9]{1,9})", r"(?P<expert>[0-9]{1,9})"
+_BLOCK = rf"(?:^|\.)(?:layers|blocks|h)\.{_LAYER}\.(?:\w+\.)*?"
+_WORD = "(?P<word>" + "|".join(sorted(_ROLE_OF, key=len, reverse=True)) + ")"
+# Whatever matches belongs to the routed experts, so a match that we cannot place is refused.
+_PATTERNS = {
+    "gguf": (
+        re.compile(rf"^blk\.{_LAYER}\.ffn_{_WORD}_exps(?P<suffix>\..*)"),
+        re.compile(rf"^blk\.{_LAYER}\.ffn_{_WORD}\.{_EXPERT}(?P<suffix>\..*)"),
+    ),
+    "safetensors": (
+        re.compile(rf"{_BLOCK}experts\.(?:{_EXPERT}\.)?{_WORD}?(?P<suffix>.*)"),
+        re.compile(
+            rf"{_BLOCK}(?:block_sparse_moe|mlp)\.(?P<word>(?:in|out)put_linear)(?P<suffix>.*)"
+        ),
+        re.compile(rf"{_BLOCK}moe\.(?P<word>(?:gate|up|down)_proj)(?P<suffix>.*)"),
+    ),
+}
+_NOT_THE_TEXT_MODEL = re.compile(r"(?:^|\.)(?:mtp|nextn|visual|vision|audio|talker)[._]")
+_WEIGHT_SUFFIXES, _BIAS_SUFFIXES = ("", ".weight"), (".bias", "_bias")
+
+
+@dataclass
+class LayerTensors:
+    """One layer's expert tensors, by role and then by expert."""
+
+    weights: dict[str, ExpertTensors] = field(default_factory=dict)
+    biases: dict[str, ExpertTensors] = field(default_factory=dict)
+    gated: bool = False  # whether any layer of the model has a gate tower
+
+
+def stated_number(checkpoint: Checkpoint, *keys: str) -> int | None:
+    """The first of these settings that is a positive whole number."""
+    settings = checkpoint.metadata
+    if isinstance(settings.get("text_config"), dict):
+        settings = settings["text_config"]
+    prefix = f"{checkpoint.architecture}." if checkpoint.format == "gguf" else ""
+    values = (settings.get(prefix + key) for key in keys)
+    return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def group_expert_tensors(checkpoint: Checkpoint) -> dict[int, LayerTensors]:
+    layers: dict[int, LayerTensors] = defaultdict(LayerTensors)
+    main_layers = _main_layer_count(checkpoint)
+    slices = 0
+    for name, tensor in checkpoint.tensors.items():
+        matches = (pattern.search(name) for pattern in _PATTERNS[checkpoint.format])
+        match = next(filter(None, matches), None)
+        if not match or _NOT_THE_TEXT_MODEL.search(name) or _is_routers(checkpoint, name):
+            continue
+        number, suffix = int(match["layer"]), match["suffix"]
+        if main_layers is not None and number >= main_layers:
+            continue
+        if not match["word"] or suffix not in _WEIGHT_SUFFIXES + _BIAS_SUFFIXES:
+            raise _unplaced(checkpoint, name)
+        expert = int(match.groupdict().get("expert") or STACKED)
+        experts = tensor.shape[0] if expert == STACKED and tensor.shape else 1
+        slices += experts
+        limits.check_limit(checkpoint.name, f"the expert count of {name}", experts, limits.EXPERTS)
+        limits.check_limit(checkpoint.name, "the number of slices", slices, limits.SLICES)
+
+        by_role = layers[number].biases if suffix in _BIAS_SUFFIXES else layers[number].weights
+        other = by_role.setdefault(_ROLE_OF[match["word"]], {}).setdefault(expert, tensor)
+        if other is not tensor:
+            raise CheckpointError(
+                f"{checkpoint.name} has two sets of experts in layer {number}: "
+                f"{other.name} and {name}."
+            )
+    gated = any("gate" in layer.weights for layer in layers.values())
+    for layer in layers.values():
+        layer.gated = gated
+    return dict(layers)
+
+
+def _main_layer_count(checkpoint: Checkpoint) -> int | None:
+    """Multi-token-prediction layers come last. GGUF counts them in; config.json does not."""
+    if checkpoint.format != "gguf":
+        return stated_number(checkpoint, "num_hidden_layers")
+    count = stated_number(checkpoint, "block_count")
+    return count and count - (stated_number(checkpoint, "nextn_predict_layers") or 0)
+
+
+def _is_routers(checkpoint: Checkpoint, name: str) -> bool:
+    # Gemma 4's router scales each expert's routing weight, and GGUF files that under the tower.
+    return name.endswith(".ffn_down_exps.scale") and checkpoint.architecture == "gemma4"
+
+
+def _unplaced(checkpoint: Checkpoint, name: str) -> UnsupportedError:
+    if re.search("scale|blocks$|qweight|zeros|g_idx|packed|absmax", name):
+        layout = "are quantised with side scales"
+    else:
+        layout = "are in an unknown layout"
+    return UnsupportedError(
+        f"{checkpoint.name}: the experts {layout} ({name}), which cannot be streamed. "
+        "Use the model's BF16 checkpoint, or a GGUF of it such as Q4_K_M."
+    )

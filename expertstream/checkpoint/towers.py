@@ -1,0 +1,243 @@
+"""Finding each layer's routed experts among a checkpoint's tensors, for any architecture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from expertstream.checkpoint.contents import Checkpoint, Tensor
+from expertstream.checkpoint.files import ModelFile
+from expertstream.checkpoint.tensor_types import FLOAT_TYPES, WEIGHT_TYPES, row_bytes
+from expertstream.checkpoint.tower_names import (
+    STACKED,
+    ExpertTensors,
+    LayerTensors,
+    group_expert_tensors,
+    stated_number,
+)
+from expertstream.errors import CheckpointError, UnsupportedError
+
+_EXPERT_COUNT_KEYS = ("expert_count", "num_local_experts", "num_experts", "n_routed_experts")
+
+
+@dataclass(frozen=True)
+class Tower:
+    """One layer's weights for one projection of all its experts, or for gate and up fused."""
+
+    name: str
+    type: str
+    rows: int
+    columns: int
+    slice_bytes: int
+    places: tuple[tuple[ModelFile, int], ...] = field(repr=False)  # each expert's file and offset
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Rows `first_row`, `first_row + row_step`, ... of each slice of a tower."""
+
+    tower: int  # an index into LayerTowers.towers, as is `scales`
+    rows: int
+    first_row: int = 0
+    row_step: int = 1
+    bias: np.ndarray | None = None  # float32 [experts, rows]; not read by `open_headers`
+    scales: int | None = None
+
+
+@dataclass(frozen=True)
+class LayerTowers:
+    towers: tuple[Tower, ...]
+    gate: Projection | None
+    up: Projection
+    down: Projection
+    tensor_names: frozenset[str]  # every tensor accounted for here, biases included
+
+    @property
+    def experts(self) -> int:
+        return len(self.towers[0].places)
+
+    @property
+    def width(self) -> int:
+        """The length of an expert's input and output."""
+        return self.down.rows
+
+    @property
+    def hidden(self) -> int:
+        """The length of the activation inside an expert."""
+        return self.up.rows
+
+
+def tower_files(layers: Mapping[int, LayerTowers]) -> list[ModelFile]:
+    """Every file that these towers lie in, once."""
+    towers = (tower for layer in layers.values() for tower in layer.towers)
+    return list(dict.fromkeys(file for tower in towers for file, _ in tower.places))
+
+
+def find_towers(checkpoint: Checkpoint) -> dict[int, LayerTowers]:
+    """The towers by the model's own layer number, without multi-token-prediction layers."""
+    layers = {}
+    for number, tensors in sorted(group_expert_tensors(checkpoint).items()):
+        try:
+            layers[number] = _layer(checkpoint, number, tensors)
+        except _IncompleteError:
+            if not checkpoint.problems:  # else the rest is in a shard known to be missing
+                raise
+    if layers:
+        return layers
+    if checkpoint.problems:
+        raise CheckpointError(checkpoint.problems[0])
+    kind = f" ({checkpoint.architecture})" if checkpoint.architecture else ""
+    raise UnsupportedError(
+        f"{checkpoint.name}{kind} is not a Mixture-of-Experts (MoE) model: it has no routed "
+        "experts to stream. Give one that has, such as ibm-granite/granite-3.1-1b-a400m-instruct."
+    )
+
+
+def shape_mismatch(towers: Mapping[str, Tower]) -> str | None:
+    """What is wrong, if these towers, by role, do not make up one set of experts."""
+    down = towers["down"]
+    experts, width, hidden = len(down.places), down.rows, down.columns
+    for role, tower in towers.items():
+        found = [len(tower.places), tower.rows, tower.columns]
+        expected = [experts, hidden * (2 if role == "gate_up" else 1), width]
+        if 0 in found:
+            return f"{tower.name} has the empty shape {found}"
+        if role != "down" and found != expected:
+            return (
+                f"{tower.name} has shape {found}, but {down.name}, "
+                f"of shape {[experts, width, hidden]}, calls for {expected}"
+            )
+    return None
+
+
+def assemble_layer(
+    towers: Mapping[str, Tower], biases: Mapping[str, np.ndarray], tensor_names: frozenset[str]
+) -> LayerTowers:
+    """Join towers whose shapes agree. Both mappings go by role: gate, up, gate_up or down."""
+    roles = list(towers)
+    hidden = towers["down"].columns
+
+    def projection(role: str, rows: int, first_row: int = 0) -> Projection:
+        bias = biases.get(role)
+        if bias is not None:
+            bias = np.ascontiguousarray(bias[:, first_row : first_row + rows])
+        return Projection(roles.index(role), rows, first_row, bias=bias)
+
+    gate: Projection | None
+    if "gate_up" in towers:
+        gate, up = projection("gate_up", hidden), projection("gate_up", hidden, first_row=hidden)
+    else:
+        gate = projection("gate", hidden) if "gate" in towers else None
+        up = projection("up", hidden)
+    down = projection("down", towers["down"].rows)
+    return LayerTowers(tuple(towers.values()), gate, up, down, tensor_names)
+
+
+class _IncompleteError(CheckpointError):
+    """Some of a layer's expert tensors are not there."""
+
+
+def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerTowers:
+    where = f"{checkpoint.name}, layer {number}"
+    weights = tensors.weights
+    if "gate_up" in weights:
+        roles = ["gate_up", "down"]
+    else:
+        roles = ["gate", "up", "down"] if tensors.gated else ["up", "down"]
+    for role in roles:
+        if role not in weights:
+            raise _IncompleteError(f"{where}: the experts' {role} weights are missing.")
+    if extra := (weights.keys() | tensors.biases.keys()) - set(roles):
+        raise CheckpointError(f"{where}: the experts have {min(extra)} tensors that fit no tower.")
+
+    stated = stated_number(checkpoint, *_EXPERT_COUNT_KEYS)
+    experts = stated or 1 + max(max(weights[role]) for role in roles)
+    towers = {role: _tower(where, weights[role], experts) for role in roles}
+    _refuse_transposed(checkpoint, towers)
+    if mismatch := shape_mismatch(towers):
+        raise CheckpointError(f"{where}: {mismatch}.")
+    if stated and (found := len(towers["down"].places)) != stated:
+        raise CheckpointError(f"{where} has {found} experts, but the settings say {stated}.")
+
+    biases = {}
+    for role, group in tensors.biases.items():
+        parts = _bias_parts(checkpoint, where, group, towers[role])
+        if not checkpoint.headers_only:
+            values = np.concatenate([_read_floats(part) for part in parts])
+            biases[role] = values.reshape(-1, towers[role].rows)
+    groups = (*weights.values(), *tensors.biases.values())
+    return assemble_layer(towers, biases, frozenset(t.name for g in groups for t in g.values()))
+
+
+def _each_expert(where: str, group: ExpertTensors, experts: int) -> list[Tensor]:
+    example = next(iter(group.values())).name
+    if STACKED in group or max(group) >= experts:
+        raise CheckpointError(f"{where} has more tensors like {example} than {experts} experts.")
+    if len(group) < experts:
+        absent = next(expert for expert in range(experts) if expert not in group)
+        raise _IncompleteError(f"{where}: expert {absent} lacks its tensor like {example}.")
+    return [group[expert] for expert in range(experts)]
+
+
+def _tower(where: str, group: ExpertTensors, experts: int) -> Tower:
+    stacked = group.keys() == {STACKED}
+    parts = [group[STACKED]] if stacked else _each_expert(where, group, experts)
+    first = parts[0]
+    if first.type not in WEIGHT_TYPES:
+        raise UnsupportedError(
+            f"{where}: {first.name} is of type {first.type}, which cannot be streamed. "
+            "Use the model's BF16 checkpoint, or a GGUF of it."
+        )
+    if len(first.shape) != (3 if stacked else 2) or 0 in first.shape:
+        expected = "[experts, rows, columns]" if stacked else "[rows, columns]"
+        raise CheckpointError(f"{where}: {first.name} is {list(first.shape)}, not {expected}.")
+    for part in parts:
+        if (part.type, part.shape) != (first.type, first.shape):
+            raise CheckpointError(
+                f"{where}: {part.name} is {part.type} {list(part.shape)}, "
+                f"unlike {first.name}, which is {first.type} {list(first.shape)}."
+            )
+    rows, columns = first.shape[-2:]
+    slice_bytes = rows * row_bytes(first.type, columns)
+    if stacked:
+        name = first.name
+        places = [(first.file, first.offset + e * slice_bytes) for e in range(first.shape[0])]
+    else:
+        name = ".*.".join(first.name.rsplit(".0.", 1))
+        places = [(part.file, part.offset) for part in parts]
+    return Tower(name, first.type, rows, columns, slice_bytes, tuple(places))
+
+
+def _refuse_transposed(checkpoint: Checkpoint, towers: Mapping[str, Tower]) -> None:
+    down = towers["down"]
+    if up := towers.get("gate_up"):
+        transposed = (up.rows, up.columns) == (down.columns, 2 * down.rows)
+    else:
+        up = towers["up"]
+        width = stated_number(checkpoint, "hidden_size")
+        transposed = up.rows == down.columns == width and up.columns == down.rows != width
+    if transposed:
+        raise UnsupportedError(
+            f"{checkpoint.name}: {up.name} is stored transposed, as [experts, columns, rows], "
+            "which cannot be streamed. Use a GGUF of this model."
+        )
+
+
+def _bias_parts(
+    checkpoint: Checkpoint, where: str, group: ExpertTensors, tower: Tower
+) -> list[Tensor]:
+    experts = len(tower.places)
+    stacked = group.keys() == {STACKED}
+    parts = [group[STACKED]] if stacked else _each_expert(where, group, experts)
+    for part in parts:
+        checkpoint.tensor(part.name, (experts, tower.rows) if stacked else (tower.rows,))
+        if part.type not in FLOAT_TYPES:
+            raise UnsupportedError(f"{where}: {part.name} is {part.type}, not F32, F16 or BF16.")
+    return parts
+
+
+def _read_floats(tensor: Tensor) -> np.ndarray:
+    data = tensor.file.read(tensor.offset, tensor.nbytes)
+    if tensor.type == "BF16":
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(data, "<f4" if tensor.type == "F32" else "<f2").astype(np.float32)
