@@ -1,0 +1,107 @@
+"""LLVM IR to machine code, cached on disk and loaded into this process."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, *features: str) -> bool:
+        return {f"+{name}" for name in features} <= set(self.features.split(","))
+
+    def machine(self) -> llvm.TargetMachine:
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=3, reloc="pic", codemodel="small"
+        )
+
+
+@functools.cache
+def host() -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them everywhere; the processor's name implies them
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def compile_module(module: llvm.ModuleRef, target: Target, level: int = 2) -> bytes:
+    """Object code for a module. Its loops are left as written: they are vectors already."""
+    machine = target.machine()
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=level)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return machine.emit_object(module)
+
+
+class Library:
+    """Object code in this process. Its addresses are valid for as long as it lives."""
+
+    def __init__(self, code: bytes) -> None:
+        machine = host().machine()
+        # One allocation for all sections keeps them within the small code model's reach.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, symbol: str) -> int:
+        """Zero if there is no such function."""
+        return int(self._engine.get_function_address(symbol))
+
+
+@dataclass(frozen=True)
+class ObjectCache:
+    """Only ever saves time: a damaged entry is a miss, and an unwritable folder is ignored."""
+
+    folder: Path | None
+
+    def get(self, name: str, key: str) -> bytes | None:
+        if self.folder is None:
+            return None
+        try:
+            stored = self._path(self.folder, name, key).read_bytes()
+        except OSError:
+            return None
+        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        return code if digest == _seal(key, code) else None
+
+    def put(self, name: str, key: str, code: bytes) -> None:
+        if self.folder is None:
+            return
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            descriptor, partial = tempfile.mkstemp(dir=self.folder, suffix=".partial")
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(_seal(key, code) + code)
+                os.replace(partial, self._path(self.folder, name, key))
+            finally:
+                Path(partial).unlink(missing_ok=True)
+
+    @staticmethod
+    def _path(folder: Path, name: str, key: str) -> Path:
+        return folder / f"{name}-{_seal(key, b'').hex()[:20]}.o"
+
+
+def _seal(key: str, code: bytes) -> bytes:
+    """Ties code to its source, its compiler and the processor that it was made for."""
+    return hashlib.sha256(f"{key} {llvmlite.__version__} {host()}".encode() + code).digest()
