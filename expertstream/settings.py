@@ -7,7 +7,7 @@ A knob is one field of `Settings`. Its declaration feeds the parsing, the flags,
 import difflib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from pathlib import Path
@@ -229,6 +229,12 @@ class Reading:
     knob: Knob
     value: Any
     source: str  # "argument", "environment" or "default"
+
+    def require_one_of(self, names: Collection[str]) -> None:
+        """Check a name whose choices are declared above this module."""
+        if self.value not in names:
+            label = self.knob.variable if self.source == "environment" else self.knob.name
+            raise SettingsError(f"{label} must be one of {', '.join(names)}, not {self.value!r}")
 
 
 def resolve(settings: Settings | None = None, **arguments: object) -> Settings:

@@ -1,0 +1,1 @@
+"""The measurements behind `expertstream bench`. Printing them is the command's job."""

@@ -1,0 +1,150 @@
+"""`expertstream bench`: time a model, or made-up towers when there is none."""
+
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from expertstream.cli.options import MODEL_HELP, JsonFlag, Knobs, with_knobs
+from expertstream.cli.output import write_json, write_line, write_table
+from expertstream.errors import ExpertStreamError, SettingsError
+from expertstream.settings import format_size, parse_size, resolve
+
+if TYPE_CHECKING:
+    from expertstream.bench.model import ModelResult
+    from expertstream.bench.towers import TowersResult
+
+PAGE_CACHE_NOTE = (
+    "Where weights came from the page cache, the speed is that of memory and not of the disk."
+)
+
+
+@with_knobs
+def bench(
+    knobs: Knobs,
+    source: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
+    tokens: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Token ids to feed, instead of a built-in text."),
+    ] = None,
+    prefill: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many tokens form the prompt.")
+    ] = None,
+    decode: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many follow it, one at a time.")
+    ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option("--size", metavar="SIZE", help="Size of the made-up towers.  [default: 1.5G]"),
+    ] = None,
+    scratch: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where to write them.  [default: the cache folder]"),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a model, or made-up towers if none is given.
+
+    Without a model, this writes towers of realistic shape to disk, runs them grouped and streamed
+    at several budgets, checks that the outputs are equal, and deletes them.
+    """
+    if source is not None:
+        if size is not None or scratch is not None:
+            raise SettingsError("--size and --scratch are for made-up towers: leave out the model")
+        from expertstream.bench.model import measure_model
+
+        result = measure_model(source, tokens, prefill, decode, knobs)
+        if as_json:
+            write_json(asdict(result))
+        else:
+            _show_model(result)
+        return
+
+    if tokens is not None:
+        raise SettingsError("--tokens needs a model: expertstream bench MODEL --tokens FILE")
+    from expertstream.bench.synthetic import Shape
+    from expertstream.bench.towers import measure_towers
+
+    shape = Shape() if size is None else Shape.of_size(parse_size(size))
+    # Unwind when told to stop, so that gigabytes of towers are not left behind.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        towers = measure_towers(shape, resolve(**knobs), scratch, prefill, decode)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if as_json:
+        write_json(asdict(towers))
+    else:
+        _show_towers(towers)
+    if not towers.outputs_equal:
+        raise ExpertStreamError(
+            "streamed and grouped outputs differ: this is a fault in expertstream or in this "
+            "machine's disk or memory, so please report it with the output of `expertstream env`"
+        )
+
+
+def _show_model(result: "ModelResult") -> None:
+    split = ", ".join(
+        f"{name.replace('_', ' ')} {seconds * 1000:.1f} ms"
+        for name, seconds in result.decode_token_s.items()
+    )
+    rows = [
+        ("path", result.path),
+        ("load", f"{result.load_s:.2f} s"),
+        ("prompt", f"{result.prefill_tok_s:.1f} tok/s over {result.prefill_tokens} tokens"),
+        ("decode", f"{result.decode_tok_s:.1f} tok/s over {result.decode_tokens} tokens"),
+        ("a decoded token", split),
+        ("disk read in decode", format_size(result.decode_read_bytes)),
+        ("experts came from", result.decode_source),
+    ]
+    if result.store is not None:
+        resident = format_size(result.store["resident_bytes"])
+        rows.append(("store", f"{result.store['slots']} slots, {resident}"))
+        rows.append(("hit rate in decode", _percent(result.decode_hit_rate)))
+    rows += [
+        ("peak memory", format_size(result.peak_rss_bytes)),
+        ("nll", f"{result.nll:.4f}"),
+        ("logits sha256", result.logits_sha256),
+    ]
+    write_table(None, rows)
+    if "page cache" in result.decode_source:
+        write_line(f"\n{PAGE_CACHE_NOTE}")
+
+
+def _show_towers(result: "TowersResult") -> None:
+    shape = result.shape
+    write_line(
+        f"{format_size(result.tower_bytes)} of random Q4_K and Q6_K towers: {shape.layers} layers "
+        f"of {shape.experts} experts, {shape.width} x {shape.hidden}, {shape.routed} per token."
+    )
+    write_line(
+        f"{result.prefill_tokens} prompt tokens, then {result.decode_tokens} decoded, on "
+        f"{result.threads} threads. Experts only: a whole model is slower.\n"
+    )
+    header = ("path", "budget", "memory", "prompt/s", "decode/s", "hit rate", "read", "from")
+    rows = [
+        (
+            run.path,
+            "-" if run.budget_bytes is None else format_size(run.budget_bytes),
+            format_size(run.added_rss_bytes),
+            f"{run.prefill_tok_s:.1f}",
+            f"{run.decode_tok_s:.1f}",
+            _percent(run.decode_hit_rate),
+            format_size(run.decode_read_bytes),
+            run.decode_source,
+        )
+        for run in result.runs
+    ]
+    write_table(header, rows, right=range(1, 7))
+    write_line("\nSpeeds are in tokens. The last three columns describe decoding.")
+    if any("page cache" in run.decode_source for run in result.runs):
+        write_line(PAGE_CACHE_NOTE)
+    if result.outputs_equal:
+        write_line(f"The outputs of all {len(result.runs)} runs are equal, bit for bit.")
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

@@ -1,0 +1,54 @@
+"""Printing. Results go to standard output, all else to standard error, and text stays text."""
+
+import json
+import re
+import sys
+from collections.abc import Collection, Iterable, Sequence
+
+from expertstream.errors import ExpertStreamError
+from expertstream.notices import printable
+
+# Narrower than `printable`: joiners and no-break spaces belong in an answer.
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write(text: str) -> None:
+    """Write part of a result at once. A pipe gets it exactly; a terminal gets no escapes."""
+    if sys.stdout.isatty():
+        text = _TERMINAL_CONTROLS.sub(lambda match: printable(match[0]), text)
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        sys.stdout = None  # or Python flushes again at exit, and complains a second time
+        raise ExpertStreamError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def write_line(text: str = "") -> None:
+    write(printable(text) + "\n")
+
+
+def write_json(value: object) -> None:
+    write(json.dumps(value) + "\n")
+
+
+def write_table(
+    header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()
+) -> None:
+    """Aligned columns, those in `right` to the right. No cell is cut short to fit the screen."""
+    from rich.cells import cell_len
+
+    lines = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = []
+        for column, cell in enumerate(line):
+            padding = " " * (widths[column] - cell_len(cell))
+            cells.append(padding + cell if column in right else cell + padding)
+        write_line("  ".join(cells).rstrip())
+
+
+def tell(message: str) -> None:
+    """Say something that is not a result."""
+    print(printable(message), file=sys.stderr, flush=True)

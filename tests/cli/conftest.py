@@ -1,0 +1,27 @@
+import os
+from typing import NamedTuple
+
+import pytest
+
+from expertstream.cli import main
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run a command in this process, where a traceback is an exception that fails the test."""
+    for name in [name for name in os.environ if name.startswith("VT_MOE_EXPERT_STREAM")]:
+        monkeypatch.delenv(name)
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return run
