@@ -133,6 +133,7 @@ def _run(path: Path, workload: Workload, settings: Settings) -> Run:
         stats_before, read_before = experts.stats, system.disk_read_bytes()
         decode_s = sum(timed_pass(token, token + 1) for token in range(prefill, prefill + decode))
         stats, read_bytes = experts.stats - stats_before, system.disk_read_bytes() - read_before
+        fetched: int | None
         if experts.path == "grouped":
             hit_rate, fetched = None, decode * shape.layers * shape.routed * shape.expert_bytes
         else:

@@ -30,7 +30,8 @@ def test_every_knob_has_a_flag(cli, command):
     [
         (["rum"], "run"),
         (["run", "model"], "PROMPT"),
-        (["run", "model", "hi", "--max-tokens", "[/red]"], "[/red]"),
+        (["[/red]"], "[/red]"),
+        (["run", "model", "hi", "--max-tokens", "many"], "--max-tokens"),
         (["run", "model", "hi", "--top-p", "2"], "--top-p"),
         (["env", "--memory", "\x1b[2J[/b]"], r"\x1b[2J[/b]"),
         (["bench", "--size", "big"], "not a size"),
