@@ -7,6 +7,7 @@
 from expertstream.checkpoint.array_towers import towers_from_arrays
 from expertstream.checkpoint.contents import Checkpoint, Tensor
 from expertstream.checkpoint.files import MemoryFile, ModelFile
+from expertstream.checkpoint.gguf_header import GgufMetadata
 from expertstream.checkpoint.opening import open_checkpoint, open_headers
 from expertstream.checkpoint.tensor_types import row_bytes
 from expertstream.checkpoint.towers import (
@@ -19,6 +20,7 @@ from expertstream.checkpoint.towers import (
 
 __all__ = [
     "Checkpoint",
+    "GgufMetadata",
     "LayerTowers",
     "MemoryFile",
     "ModelFile",

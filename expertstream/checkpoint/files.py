@@ -26,6 +26,10 @@ def byte_view(buffer: Any) -> memoryview:
 class ModelFile:
     """A file that is only ever read. Any thread may call any method."""
 
+    path: Path
+    fd: int
+    size: int
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._start(Path(path).absolute(), 0)
         try:
@@ -43,7 +47,7 @@ class ModelFile:
     def _start(self, path: Path, size: int) -> None:
         self.path = path
         self.size = size
-        self.fd: int = -1
+        self.fd = -1
         self.closed = False
         self._lock = threading.Lock()
         self._mapping: FileMapping | None = None

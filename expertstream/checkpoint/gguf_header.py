@@ -58,6 +58,11 @@ class GgufMetadata(Mapping[str, Any]):
         value = self._values[key]
         return value.decode() if isinstance(value, _Array) else value
 
+    def array_length(self, key: str) -> int:
+        """An array's length, without decoding it; 0 if the key is absent or not an array."""
+        value = self._values.get(key)
+        return value.count if isinstance(value, _Array) else 0
+
     def __contains__(self, key: object) -> bool:
         return key in self._values
 

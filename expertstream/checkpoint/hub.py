@@ -156,14 +156,15 @@ class _RemoteFolder:
         return name in self.sizes
 
     def open(self, name: str) -> ModelFile:
-        url = hub.hf_hub_url(self.repo, name, revision=self.revision, endpoint=constants.ENDPOINT)
-        return _RemoteFile(self.repo, name, url, self.sizes[name])
+        url = hub.hf_hub_url(self.repo, name, revision=self.revision)
+        with _hub_errors(self.repo):  # a mirror may list files without their sizes
+            size = self.sizes[name] or hub.get_hf_file_metadata(url).size or 0
+        return _RemoteFile(self.repo, name, url, size)
 
 
 def _list_repo(repo: str) -> _RemoteFolder:
     with _hub_errors(repo):
-        api = hub.HfApi(endpoint=constants.ENDPOINT)
-        info = api.model_info(repo, files_metadata=True, timeout=_TIMEOUT_S)
+        info = hub.HfApi().model_info(repo, files_metadata=True, timeout=_TIMEOUT_S)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     return _RemoteFolder(repo, info.sha or "main", sizes)
 
@@ -174,13 +175,7 @@ def _download(remote: _RemoteFolder, entry: str) -> LocalFolder:
 
     def fetch(names: list[str]) -> None:
         for name in names:
-            hub.hf_hub_download(
-                repo,
-                name,
-                revision=remote.revision,
-                cache_dir=constants.HF_HUB_CACHE,
-                endpoint=constants.ENDPOINT,
-            )
+            hub.hf_hub_download(repo, name, revision=remote.revision)
 
     with _hub_errors(repo):
         if not is_gguf_name(entry):

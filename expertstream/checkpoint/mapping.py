@@ -19,7 +19,7 @@ _FAULT_REACH = max(2 << 20, mmap.PAGESIZE)
 @cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    span, number = [ctypes.c_void_p, ctypes.c_size_t], ctypes.c_int
+    span, number = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_int
     libc.mmap.argtypes = [*span, number, number, number, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_void_p
     libc.munmap.argtypes = span
