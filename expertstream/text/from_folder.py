@@ -98,6 +98,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def measure_json(path: Path) -> tuple[int, int]:
+    """The bytes in a JSON file and roughly its number of strings, without parsing it."""
+    try:
+        if not path.is_file():
+            return 0, 0
+        _check_size(path)
+        with path.open("rb") as file:
+            quotes = sum(chunk.count(b'"') for chunk in iter(lambda: file.read(1 << 18), b""))
+            return file.tell(), quotes // 2
+    except OSError as error:
+        raise _damaged(path, error) from None
+
+
 def _load(path: Path) -> tokenizers.Tokenizer:
     import tokenizers
 
@@ -108,12 +121,13 @@ def _load(path: Path) -> tokenizers.Tokenizer:
     _check_size(path)
     try:
         loaded = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+        loaded.no_padding()
+        loaded.no_truncation()
+        loaded.encode("a a")  # some damage shows only in use
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException as error:  # a panic in the package is not an Exception
         raise _damaged(path, error) from None
-    loaded.no_padding()
-    loaded.no_truncation()
     return loaded
 
 

@@ -38,7 +38,8 @@ def tokenizer_from_gguf(metadata: Metadata) -> Tokenizer:
             f"the file's tokenizer is {kind!r}; we can build 'gpt2', 'llama' and 'gemma4'"
         )
     spellings = _strings(metadata, "tokens")
-    size = len(spellings)
+    if not (size := len(spellings)):
+        raise _damaged("tokens", "a list of strings")
     bos, eos = (_token(metadata, role, size) for role in ("bos", "eos"))
 
     vocabulary: Vocabulary
@@ -74,8 +75,16 @@ def _markers(metadata: Metadata, spellings: list[str], ends: set[int]) -> Marker
     types = _numbers(metadata, "token_type", len(spellings))
     types[list(ends)] = _CONTROL  # whatever the converter took them for
     tokens = np.flatnonzero((types == _UNKNOWN) | (types == _CONTROL) | (types == _USER_DEFINED))
+    # Phi-3's markers swallow the white space after them, which only the model's name tells.
+    name = str(metadata.get("general.name")).lower()
+    strips = "phi-3" in name or "phi3" in name
     return Markers(
-        Marker(token, spellings[token], control=bool(types[token] != _USER_DEFINED))
+        Marker(
+            token,
+            spellings[token],
+            control=bool(types[token] != _USER_DEFINED),
+            strips_right=strips and spellings[token] not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
         for token in tokens.tolist()
     )
 
@@ -110,11 +119,12 @@ def _bpe(metadata: Metadata, spellings: list[str], **options: Any) -> tokenizers
     tokens = {spelling: token for token, spelling in enumerate(spellings)}
     merges = []
     for merge in _strings(metadata, "merges"):
-        left, _, right = merge.partition(" ")
+        head, _, tail = merge.partition(" ")
+        left, right = tokens.get(head), tokens.get(tail)
         # The package refuses, or panics on, a merge that leaves the vocabulary.
-        if left in tokens and right in tokens and left + right in tokens:
+        if left is not None and right is not None and head + tail in tokens:
             # The vocabulary's own strings, so that no second copy of each is kept.
-            merges.append((spellings[tokens[left]], spellings[tokens[right]]))
+            merges.append((spellings[left], spellings[right]))
     return tokenizers.Tokenizer(tokenizers.models.BPE(tokens, merges, cache_capacity=0, **options))
 
 

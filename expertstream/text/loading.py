@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Sized
 from typing import TYPE_CHECKING
 
-from expertstream.text.from_folder import tokenizer_from_folder
+from expertstream.text.from_folder import measure_json, tokenizer_from_folder
 from expertstream.text.from_gguf import PREFIX, tokenizer_from_gguf
 from expertstream.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from expertstream.checkpoint import Checkpoint
 
-_LIBRARY_BYTES = 16 << 20
-_BYTES_PER_TOKEN = 500
-_BYTES_PER_MERGE = 400
-_BYTES_PER_JSON_BYTE = 25
+# A fifth above the peaks measured on vocabularies of 32,000 to 262,000 tokens.
+_LIBRARY_BYTES = 12 << 20
+_BYTES_PER_TOKEN = 420
+_BYTES_PER_MERGE = 290
+_BYTES_PER_JSON_STRING = 280
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -31,8 +32,8 @@ def tokenizer_memory_estimate(checkpoint: Checkpoint) -> int:
         return (
             _LIBRARY_BYTES + _BYTES_PER_TOKEN * _count(tokens) + _BYTES_PER_MERGE * _count(merges)
         )
-    path = checkpoint.folder / "tokenizer.json"
-    return _LIBRARY_BYTES + _BYTES_PER_JSON_BYTE * (path.stat().st_size if path.is_file() else 0)
+    size, strings = measure_json(checkpoint.folder / "tokenizer.json")
+    return _LIBRARY_BYTES + 2 * size + _BYTES_PER_JSON_STRING * strings
 
 
 def _count(value: object) -> int:

@@ -33,7 +33,8 @@ _HAN = (
 _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 _HAN_AND_HANGUL = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 # The letters that have case, less those that DeepSeek's list leaves out.
-_CASED = "[\\p{Lu}\\p{Ll}\\p{Lt}&&[^\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\uab6f\U00016e40-\U0001dfff]]"
+_UNLISTED = "\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\uab6f\U00016e40-\U0001dfff"
+_CASED = rf"[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]"
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:

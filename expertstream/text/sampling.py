@@ -22,9 +22,8 @@ def check_whole_number(name: str, value: Any, least: float = 0) -> None:
 
 
 def _check_number(name: str, value: Any, least: float, most: float = _MAX_ADJUSTMENT) -> None:
-    if isinstance(value, bool) or not (
-        isinstance(value, Real) and value <= most and -value <= -least
-    ):
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most):
         raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
 
 
