@@ -48,6 +48,16 @@ class _Array:
         return strings
 
 
+@dataclass(frozen=True)
+class _Text:
+    """Kept as bytes, since one wide character makes the decoded string four times the size."""
+
+    data: bytearray
+
+    def decode(self) -> str:
+        return self.data.decode(errors="replace")
+
+
 class GgufMetadata(Mapping[str, Any]):
     """Each look-up of an array decodes a new list, so a vocabulary lives only while it is used."""
 
@@ -56,7 +66,7 @@ class GgufMetadata(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
-        return value.decode() if isinstance(value, _Array) else value
+        return value.decode() if isinstance(value, _Array | _Text) else value
 
     def array_length(self, key: str) -> int:
         """An array's length, without decoding it; 0 if the key is absent or not an array."""
@@ -107,14 +117,14 @@ class _Cursor:
         check_limit(self.file, what, count, limit)
         return count
 
-    def string(self, limit: int = limits.HEADER_BYTES) -> str:
+    def text(self, limit: int) -> _Text:
         start = self.skip(self.count(_U64, "the length of a string", limit))
-        return self.data[start : self.position].decode(errors="replace")
+        return _Text(self.data[start : self.position])
 
     def value(self, key: str) -> Any:
         value_type = self.scalar(_U32)
         if value_type == _STRING:
-            return self.string()
+            return self.text(limits.HEADER_BYTES)
         if value_type != _ARRAY:
             return self.scalar(self._layout(key, value_type))
         item_type = self.scalar(_U32)
@@ -158,7 +168,7 @@ def read_gguf_header(file: ModelFile) -> Header:
 
     values: dict[str, Any] = {}
     for _ in range(key_count):
-        key = cursor.string(limits.NAME_BYTES)
+        key = cursor.text(limits.NAME_BYTES).decode()
         if key in values:
             raise damaged(file, f"key {key} appears twice")
         values[key] = cursor.value(key)
@@ -178,7 +188,7 @@ def _read_entry(
 ) -> tuple[str, int, tuple[int, str, tuple[int, ...]]]:
     """One tensor's name, its offset within the data, and its bytes, type and shape."""
     file = cursor.file
-    name = cursor.string(limits.NAME_BYTES)
+    name = cursor.text(limits.NAME_BYTES).decode()
     rank = cursor.count(_U32, f"the rank of {name}", limits.DIMENSIONS)
     *sizes, number, offset = struct.unpack_from(
         f"<{rank}QIQ", cursor.data, cursor.skip(8 * rank + 12)

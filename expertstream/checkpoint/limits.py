@@ -2,11 +2,12 @@
 
 from expertstream.errors import CheckpointError
 
-HEADER_BYTES = 64 << 20  # one GGUF or safetensors header, config.json or shard index
+HEADER_BYTES = 64 << 20  # one GGUF header, config.json or shard index
+SAFETENSORS_HEADER_BYTES = 16 << 20
 GGUF_KEYS = 16_384
 GGUF_TENSORS = 32_768  # in one file
 GGUF_ARRAY_ITEMS = 2_000_000  # in one array; a large vocabulary has a quarter of a million
-GGUF_STRINGS = 3_000_000  # in all the arrays of one file
+GGUF_STRINGS = 2_500_000  # in all the arrays of one file
 JSON_ITEMS = 1_000_000  # in one document; an index has one per tensor
 NAME_BYTES = 1_024
 DIMENSIONS = 8

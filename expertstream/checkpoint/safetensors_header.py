@@ -17,7 +17,7 @@ from expertstream.errors import CheckpointError, UnsupportedError
 
 def read_safetensors_header(file: ModelFile) -> Header:
     length = int.from_bytes(file.read(0, 8), "little")
-    check_limit(file, "the size of its header", length, limits.HEADER_BYTES)
+    check_limit(file, "the size of its header", length, limits.SAFETENSORS_HEADER_BYTES)
     data_start = 8 + length
     if data_start > file.size:
         raise cut_in_header(file, data_start)

@@ -49,13 +49,22 @@ class LayerTensors:
 
 
 def stated_number(checkpoint: Checkpoint, *keys: str) -> int | None:
-    """The first of these settings that is a positive whole number."""
+    """The first of these settings that has one value for the whole model."""
     settings = checkpoint.metadata
     if isinstance(settings.get("text_config"), dict):
         settings = settings["text_config"]
     prefix = f"{checkpoint.architecture}." if checkpoint.format == "gguf" else ""
-    values = (settings.get(prefix + key) for key in keys)
-    return next((value for value in values if type(value) is int and value > 0), None)
+    for key in keys:
+        value = settings.get(prefix + key)
+        if not value or isinstance(value, list):  # a list has a value for each layer
+            continue
+        if type(value) not in (int, float) or value < 0 or value % 1:
+            raise CheckpointError(
+                f"{checkpoint.name}: the setting {prefix}{key} is {value!r:.40}, "
+                "and must be a positive whole number."
+            )
+        return int(value)
+    return None
 
 
 def group_expert_tensors(checkpoint: Checkpoint) -> dict[int, LayerTensors]:

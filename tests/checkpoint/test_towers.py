@@ -95,6 +95,13 @@ def test_multi_token_prediction_layers_are_left_out(tmp_path):
     assert list(towers_of(folder)) == [0]
 
 
+def test_a_count_that_is_not_a_whole_number_is_never_ignored(tmp_path):
+    assert list(towers_of(write_safetensors(tmp_path, num_hidden_layers=1.0))) == [0]
+    for count in ("1", 1.5, -1, float("nan"), float("inf")):
+        with pytest.raises(CheckpointError, match=r"num_hidden_layers is .*whole number"):
+            towers_of(write_safetensors(tmp_path, num_hidden_layers=count))
+
+
 def test_only_gemmas_router_scale_is_not_a_side_scale(tmp_path):
     tensors = gguf_tensors() | {"blk.0.ffn_down_exps.scale": random(EXPERTS)}
     layer = towers_of(write_gguf(tmp_path / "a.gguf", tensors, architecture="gemma4"))[0]
