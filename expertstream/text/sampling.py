@@ -115,10 +115,16 @@ class Sampler:
         floor = sampling.min_p
         if sampling.top_p < 1:
             floor = max(floor, _nucleus_floor(weights, sampling.top_p))
-        kept = np.flatnonzero(weights >= floor if floor else weights > 0)
-        totals = np.cumsum(weights[kept], dtype=np.float64)
-        index = kept[np.searchsorted(totals, self._random.random() * totals[-1])]
+        if floor:
+            weights *= weights >= floor
+        # First a block, then a token in it: a running sum over a whole vocabulary is slow.
+        start = _BLOCK * self._choose(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+        index = start + self._choose(weights[start : start + _BLOCK])
         return int(index if tokens is None else tokens[index])
+
+    def _choose(self, weights: np.ndarray) -> int:
+        totals = np.cumsum(weights, dtype=np.float64)
+        return int(np.searchsorted(totals, (1 - self._random.random()) * totals[-1]))
 
 
 def log_probabilities(logits: np.ndarray) -> np.ndarray:

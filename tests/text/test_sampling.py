@@ -38,6 +38,14 @@ def test_tokens_come_with_the_right_frequency(settings, weights):
     np.testing.assert_allclose(found, expected, atol=0.04)
 
 
+def test_frequencies_hold_across_a_large_vocabulary():
+    logits, places = np.full(3001, -np.inf, np.float32), [0, 255, 256, 3000]
+    logits[places] = LOGITS
+    found = np.bincount(picks(logits, 2000))[places]
+    assert found.sum() == 2000
+    np.testing.assert_allclose(found / 2000, np.exp(LOGITS), atol=0.04)
+
+
 def test_a_seed_repeats():
     assert picks(LOGITS, 50, seed=-7) == picks(LOGITS, 50, seed=-7) != picks(LOGITS, 50, seed=8)
 
