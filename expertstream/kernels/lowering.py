@@ -106,7 +106,9 @@ def _unpacker(bound: list[Any]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         frame = builder.inttoptr(arguments[0], I64.as_pointer())
         words = (builder.load(builder.gep(frame, [I64(i)])) for i in count())
-        return context.make_tuple(builder, whole, [_read(context, builder, s, words) for s in bound])
+        return context.make_tuple(
+            builder, whole, [_read(context, builder, s, words) for s in bound]
+        )
 
     return intrinsic(lambda typing_context, frame: (whole(types.int64), generate))
 

@@ -1,0 +1,1 @@
+"""Shared blocks, and one short file per architecture that puts them together."""

@@ -1,0 +1,1 @@
+"""Routed experts behind one call: computed from mapped towers, or from slots."""

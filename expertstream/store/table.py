@@ -158,6 +158,13 @@ class Table:
         if self._finish(int(slot), 0) == REFUSED:
             raise RuntimeError(f"slot {slot} is not being filled")
 
+    def abandon(self) -> None:
+        """Release every step and fail every fill. No read may be in flight."""
+        for step in filter(None, self._steps):
+            self.release(step)
+        for slot in self.state.slot[self.state.flags & kernels.FILLING != 0]:
+            self.failed(slot)
+
     def prefetch(self, layer: int, experts: I32x1, limit: int) -> I32x2:
         """Reserve slots for at most `limit` absent slices of these experts, best guess first.
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import tempfile
 from dataclasses import dataclass
@@ -53,19 +54,32 @@ def compile_module(module: llvm.ModuleRef, target: Target, level: int = 2) -> by
     return machine.emit_object(module)
 
 
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    # JITLink places an object's sections together, within the small code model's reach.
+    linker = llvm.create_lljit_compiler(host().machine(), use_jit_link=True, suppress_errors=True)
+    linker._owned = True  # never disposed of: a thread may still run its code at exit
+    return linker
+
+
 class Library:
-    """Object code in this process. Its addresses are valid for as long as it lives."""
+    """Object code in this process. It is never unloaded."""
+
+    _numbers = itertools.count()
 
     def __init__(self, code: bytes) -> None:
-        machine = host().machine()
-        # One allocation for all sections keeps them within the small code model's reach.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+        self._name = f"library{next(self._numbers)}"
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder.link(_linker(), self._name).detach()
 
     def address(self, symbol: str) -> int:
         """Zero if there is no such function."""
-        return int(self._engine.get_function_address(symbol))
+        try:
+            found = _linker().lookup(self._name, symbol)
+        except RuntimeError:
+            return 0
+        found.detach()
+        return int(found[symbol])
 
 
 @dataclass(frozen=True)

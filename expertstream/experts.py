@@ -1,0 +1,159 @@
+"""`open_experts`: only the routed experts, for people with a runtime of their own."""
+
+import functools
+import operator
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from expertstream.checkpoint import (
+    LayerTowers,
+    ModelFile,
+    find_towers,
+    open_checkpoint,
+    towers_from_arrays,
+)
+from expertstream.errors import InputError
+from expertstream.handle import Handle
+from expertstream.kernels.activation import ACTIVATIONS, Activation
+from expertstream.kernels.jit import F32x2, I32x2
+from expertstream.kernels.tape import Tape
+from expertstream.models.architectures import expert_activation
+from expertstream.runtime.plan import Needs
+from expertstream.runtime.runtime import Runtime
+from expertstream.settings import Settings, resolve
+
+PLANNED_K = 8  # experts per token that memory is planned for; with more, batches get shorter
+
+
+def open_experts(
+    source: str | os.PathLike[str] | Mapping[int, Any], activation: str | None = None, **knobs: Any
+) -> "Experts":
+    """Open a model's towers, or the caller's own: `{layer: (gate, up, down)}`."""
+    settings = resolve(**knobs)
+    if activation is not None and activation not in list(ACTIVATIONS):
+        raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if isinstance(source, Mapping):
+        return Experts(towers_from_arrays(source), ACTIVATIONS[activation or "swiglu"], settings)
+    with ExitStack() as on_failure:
+        checkpoint = on_failure.enter_context(open_checkpoint(source))
+        chosen = ACTIVATIONS[activation] if activation else expert_activation(checkpoint)
+        experts = Experts(find_towers(checkpoint), chosen, settings, checkpoint.files)
+        on_failure.pop_all()
+    return experts
+
+
+class Experts(Handle):
+    def __init__(
+        self,
+        layers: Mapping[int, LayerTowers],
+        activation: Activation,
+        settings: Settings,
+        files: list[ModelFile] | None = None,
+    ) -> None:
+        self._layers = layers
+        self._runtime = Runtime(layers, activation, settings, files)
+        self._one_token: dict[int, tuple[Tape, list[np.ndarray], F32x2]] = {}
+        try:
+            scratch_bytes = functools.cache(self._rehearse)
+            scratch_bytes(1)
+            top_k = min(PLANNED_K, *(layer.experts for layer in layers.values()))
+            self._runtime.open(Needs(layers, top_k, scratch_bytes))
+        except BaseException:
+            self._runtime.close()
+            raise
+        self._runtime.processor.pool.spin(patiently=False)  # the host has work between our calls
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The numbers of the layers that have experts."""
+        return tuple(self._layers)
+
+    def _rehearse(self, tokens: int) -> int:
+        kinds = {tuple((t.type, t.rows) for t in v.towers): n for n, v in self._layers.items()}
+        largest = 0
+        for number in kinds.values():
+            x = np.empty((tokens, self._layers[number].width), np.float32)
+            ids = np.empty((tokens, PLANNED_K), np.int32)
+            tape, _ = self._record(number, x, ids, ids.view(np.float32))
+            tape.erase()
+            largest = max(largest, tape.scratch_bytes)
+        return largest
+
+    def _record(self, layer: int, x: F32x2, ids: I32x2, weights: F32x2) -> tuple[Tape, F32x2]:
+        tape = Tape(self._runtime.processor, self._runtime.scratch)
+        y = self._runtime.path.start(tape, layer, x, ids)(weights)
+        tape.seal()
+        return tape, y
+
+    def __call__(self, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike) -> np.ndarray:
+        """`y[t]` is the sum over `j` of `weights[t, j]` times expert `ids[t, j]` applied to `x[t]`."""
+        with self._runtime:
+            inputs = self._checked(layer, x, ids, weights)
+            tokens, k = inputs[1].shape
+            y = np.zeros(inputs[0].shape, np.float32)
+            batch = self._runtime.plan.batch * PLANNED_K // max(k, PLANNED_K)
+            if not batch:
+                raise InputError(f"{k} experts for one token are more than a batch holds")
+            for start in range(0, tokens if k else 0, batch):
+                piece = slice(start, start + batch)
+                y[piece] = self._run(int(layer), [array[piece] for array in inputs], tokens > 1)
+            return y
+
+    def _run(self, layer: int, inputs: list[np.ndarray], prompt: bool) -> F32x2:
+        if len(inputs[0]) > 1:
+            tape, y = self._record(layer, *inputs)
+            self._runtime.run(lambda: tape, prompt)
+            tape.erase()
+            return y
+        # Copying one token into a recorded pass costs less than recording another.
+        if layer not in self._one_token or self._one_token[layer][1][1].shape != inputs[1].shape:
+            places = [np.empty_like(array) for array in inputs]
+            tape, y = self._record(layer, *places)
+            self._one_token[layer] = tape, places, y
+        tape, places, y = self._one_token[layer]
+        for place, array in zip(places, inputs, strict=True):
+            place[:] = array
+        self._runtime.run(lambda: tape, prompt)
+        return y
+
+    def _checked(
+        self, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike
+    ) -> list[np.ndarray]:
+        try:
+            towers = self._layers[operator.index(layer)]
+        except (KeyError, TypeError):
+            raise InputError(f"layer {layer!r} has no experts; these do: {self.layers}") from None
+        x, weights = _array("x", x, "fiu"), _array("weights", weights, "fiu")
+        ids = _array("ids", ids, "iu")
+        if x.shape[1] != towers.width or len(ids) != len(x) or weights.shape != ids.shape:
+            raise InputError(
+                f"x must be [tokens, {towers.width}], and ids and weights [tokens, k], "
+                f"not {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}"
+            )
+        for expert in (ids.min(), ids.max()) if ids.size else ():
+            if not 0 <= expert < towers.experts:
+                raise InputError(
+                    f"expert id {expert} is out of range: layer {layer} has 0 to {towers.experts - 1}"
+                )
+        typed = (x, np.float32), (ids, np.int32), (weights, np.float32)
+        return [np.require(array, dtype, ["C", "A"]) for array, dtype in typed]
+
+
+def _array(name: str, value: ArrayLike, kinds: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as an array: {error}") from None
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.ndim != 2 or (array.size and array.dtype.kind not in kinds):
+        what = "real numbers" if "f" in kinds else "integers"
+        raise InputError(
+            f"{name} must be a matrix of {what}, not {array.dtype} {list(array.shape)}"
+        )
+    return array

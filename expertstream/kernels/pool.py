@@ -1,0 +1,128 @@
+"""Compute threads that share out a kernel's tasks without the GIL.
+
+The caller is a worker too, and waits only for tasks that were taken, so a thread that is asleep or
+descheduled holds nothing up. Idle workers spin briefly, then sleep on a pipe.
+"""
+
+import ctypes
+import os
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from expertstream.kernels.intrinsics import (
+    at,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call_native,
+    pause,
+)
+from expertstream.kernels.jit import I64x1, inline, invoke, kernel
+
+# Words of the board. Each group has cache lines of its own.
+TICKETS, ADDRESS, FRAME, TASKS, GRAIN = range(5)
+FINISHED = 16
+SLEEPERS, STOP, SPINS = range(32, 35)
+SPARE = 48  # the bytes that go through the pipe
+PATIENT_SPINS, BRIEF_SPINS = 50_000, 2_000  # about a millisecond, and some tens of microseconds
+
+
+class Crew(NamedTuple):
+    """What a kernel needs in order to share out work."""
+
+    board: I64x1
+    threads: int
+    wake_fd: int
+    write: int  # addresses in the C library
+    sched_yield: int
+
+
+def libc_address(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
+
+
+@inline
+def _take_tasks(board: I64x1, worker: int) -> None:
+    # The job is read only with a ticket in hand, because it cannot end until that is done.
+    while True:
+        ticket = atomic_add(at(board) + 8 * TICKETS, -1)
+        if ticket <= 0:
+            return
+        tasks, grain = board[TASKS], board[GRAIN]
+        first = ((tasks + grain - 1) // grain - ticket) * grain
+        for task in range(first, min(first + grain, tasks)):
+            invoke(board[ADDRESS], board[FRAME], task, worker, 0)
+        atomic_add(at(board) + 8 * FINISHED, 1)
+
+
+@inline
+def share_out(crew: Crew, address: int, frame: int, tasks: int) -> None:
+    """Run `kernel(task, worker)` for every task, and return when all are done."""
+    if tasks <= 1 or crew.threads == 1:
+        for task in range(tasks):
+            invoke(address, frame, task, 0, 0)
+        return
+    board = crew.board
+    grain = max(1, tasks // (64 * crew.threads))
+    tickets = (tasks + grain - 1) // grain
+    board[ADDRESS], board[FRAME], board[TASKS], board[GRAIN] = address, frame, tasks, grain
+    board[FINISHED] = 0
+    atomic_store(at(board) + 8 * TICKETS, tickets)
+    if atomic_load(at(board) + 8 * SLEEPERS):
+        sleepers = atomic_store(at(board) + 8 * SLEEPERS, 0)
+        call_native(crew.write, (crew.wake_fd, at(board) + 8 * SPARE, sleepers))
+    _take_tasks(board, 0)
+    spins = 0
+    while atomic_load(at(board) + 8 * FINISHED) < tickets:
+        pause()
+        spins += 1
+        if spins > BRIEF_SPINS:  # the straggler may be waiting for this very core
+            call_native(crew.sched_yield, (0,))
+
+
+@kernel
+def _work(worker: int, /, board: I64x1, sleep_fd: int, read: int) -> None:
+    spins = 0
+    while not atomic_load(at(board) + 8 * STOP):
+        if atomic_load(at(board) + 8 * TICKETS) > 0:
+            _take_tasks(board, worker)
+            spins = 0
+        elif spins < board[SPINS]:
+            pause()
+            spins += 1
+        else:
+            atomic_add(at(board) + 8 * SLEEPERS, 1)
+            call_native(read, (sleep_fd, at(board) + 8 * SPARE, 1))
+            spins = 0
+
+
+class Pool:
+    def __init__(self, threads: int) -> None:
+        board = np.zeros(SPARE + threads, np.int64)
+        self._sleep_fd, wake_fd = os.pipe()
+        self.crew = Crew(
+            board, threads, wake_fd, libc_address("write"), libc_address("sched_yield")
+        )
+        self.spin(patiently=True)
+        work = _work.bind(board, self._sleep_fd, libc_address("read"))
+        self._workers = [
+            threading.Thread(target=work, args=(n,), name=f"expertstream-compute-{n}", daemon=True)
+            for n in range(1, threads)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def spin(self, patiently: bool) -> None:
+        """Spinning saves a wake-up, but takes cores from readers and from a host's threads."""
+        self.crew.board[SPINS] = PATIENT_SPINS if patiently else BRIEF_SPINS
+
+    def close(self) -> None:
+        if not self.crew.board[STOP]:
+            self.crew.board[STOP] = 1
+            os.write(self.crew.wake_fd, bytes(self.crew.threads))
+            for worker in self._workers:
+                worker.join()
+            os.close(self.crew.wake_fd)
+            os.close(self._sleep_fd)

@@ -1,0 +1,104 @@
+"""From a router's logits to the experts chosen and their weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from expertstream.kernels.activation import exp, sigmoid
+from expertstream.kernels.intrinsics import add_unordered
+from expertstream.kernels.jit import F32x1, F32x2, I32x2, inline, kernel
+from expertstream.kernels.tape import Tape
+
+_NO_BIAS = np.zeros(0, np.float32)
+
+
+class Choice(NamedTuple):
+    top_k: int
+    sigmoid: bool = False  # else softmax over all experts
+    normalize: bool = True  # the chosen weights sum to one, before `scale`
+    scale: float = 1.0
+    groups: int = 1  # experts are taken only from the groups whose best two score highest
+    groups_used: int = 1
+
+
+@inline
+def _take_best(merit: F32x1) -> int:
+    """The first of the largest. It strikes that one out, so even NaN gives distinct ids."""
+    best, most = 0, np.float32(-np.inf)
+    for i in range(len(merit)):
+        if merit[i] > most:
+            best, most = i, merit[i]
+    merit[best] = -np.inf
+    return best
+
+
+@inline
+def _keep_best_groups(choice: Choice, merit: F32x1, of_group: F32x1) -> None:
+    size = len(merit) // choice.groups
+    for group in range(choice.groups):
+        first = second = np.float32(-1e30)
+        for value in merit[group * size :][:size]:
+            first, second = max(first, value), max(second, min(first, value))
+        of_group[group] = first + second if size > 1 else first
+    for _ in range(choice.groups_used):
+        _take_best(of_group)
+    for i in range(len(merit)):
+        if of_group[i // size] != -np.inf:
+            merit[i] = -3e38
+
+
+@kernel
+def _choose(
+    token: int,
+    worker: int,
+    /,
+    logits: F32x2,
+    choice: Choice,
+    bias: F32x1,
+    work: F32x2,
+    ids: I32x2,
+    weights: F32x2,
+) -> None:
+    scores, experts = logits[token], logits.shape[1]
+    merit = work[worker, :experts]
+    if choice.sigmoid:
+        for i in range(experts):
+            merit[i], scores[i] = scores[i], sigmoid(scores[i])
+    else:
+        largest, total = scores[0], np.float32(0)
+        for i in range(experts):
+            merit[i] = scores[i]  # logits tell experts apart even where their shares underflow
+            largest = max(largest, scores[i])
+        for i in range(experts):
+            scores[i] = exp(scores[i] - largest)
+            total = add_unordered(total, scores[i])
+        for i in range(experts):
+            scores[i] /= total
+    if len(bias) or choice.groups > 1:
+        for i in range(experts):
+            merit[i] = scores[i] + (bias[i] if len(bias) else np.float32(0))
+    for i in range(experts):
+        merit[i] = merit[i] if merit[i] > np.float32(-1e30) else np.float32(-1e30)
+    if choice.groups > 1:
+        _keep_best_groups(choice, merit, work[worker, experts:][: choice.groups])
+    chosen = np.float32(1e-20)
+    for rank in range(choice.top_k):
+        ids[token, rank] = _take_best(merit)
+        chosen += scores[ids[token, rank]]
+    factor = np.float32(choice.scale) / (chosen if choice.normalize else np.float32(1))
+    for rank in range(choice.top_k):
+        weights[token, rank] = scores[ids[token, rank]] * factor
+
+
+def choose(
+    tape: Tape, logits: F32x2, choice: Choice, bias: F32x1 | None = None
+) -> tuple[I32x2, F32x2]:
+    """Ids and weights, [tokens, k], best first. `bias` sways the choice only. Spoils `logits`."""
+    tokens, experts = logits.shape
+    assert choice.top_k <= experts and experts % choice.groups == 0
+    assert bias is None or len(bias) == experts
+    ids, weights = tape.new(tokens, choice.top_k, dtype=np.int32), tape.new(tokens, choice.top_k)
+    work = tape.new(tape.threads, 2 * experts)
+    bias = _NO_BIAS if bias is None else bias
+    tape.add(_choose.bind(logits, choice, bias, work, ids, weights), tokens)
+    return ids, weights

@@ -1,0 +1,26 @@
+"""Qwen3-MoE: queries and keys are normalised head by head."""
+
+from expertstream.kernels.top_k import Choice
+from expertstream.models.blocks.attention import Attention
+from expertstream.models.blocks.feed_forward import Dense, Routed
+from expertstream.models.blocks.rotary import rotary
+from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.source import Source
+
+MODEL_TYPE = "qwen3_moe"
+CONFIG_KEYS = {"expert_weights_norm": "norm_topk_prob", "sliding": "use_sliding_window"}
+
+
+def build(source: Source) -> Decoder:
+    if source.settings.flag("sliding", False):
+        raise source.settings.refuse("sliding", "false")
+    rope = rotary(source)
+    normalize = source.settings.flag("expert_weights_norm", default=source.is_gguf)
+    choice = Choice(source.top_k, normalize=normalize)
+
+    def layer(n: int) -> Layer:
+        is_dense = source.weights.has(f"blk.{n}.ffn_gate.weight")
+        feed_forward = Dense(source, n) if is_dense else Routed(source, n, choice)
+        return Layer(source, n, Attention(source, n, rope, norm_heads=True), feed_forward)
+
+    return Decoder(source, [layer(n) for n in source.layers], [rope])

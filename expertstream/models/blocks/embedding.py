@@ -1,0 +1,32 @@
+"""Look-up tables. A token needs one row, so a table stays on disk unless it is needed whole."""
+
+import numpy as np
+
+from expertstream.checkpoint import Tensor
+from expertstream.kernels.jit import F32x2, I64x1, address_of
+from expertstream.kernels.native import c_function
+from expertstream.kernels.tape import Tape
+
+
+class Embedding:
+    def __init__(self, tensor: Tensor, resident: np.ndarray | None = None) -> None:
+        self.tensor, self.resident = tensor, resident
+
+    def __call__(self, tape: Tape, ids: I64x1) -> F32x2:
+        """The rows for whatever `ids` holds when the tape runs. They must be in range."""
+        tensor, resident = self.tensor, self.resident
+        width, row_bytes = tensor.shape[1], tensor.row_bytes
+        out, row = tape.new(len(ids), width), tape.new(row_bytes, dtype=np.uint8)
+        dequantize = c_function(tape.native.format(tensor.type).dequantize, 3)
+        row_address, out_address = address_of(row), address_of(out)
+
+        def look_up() -> None:
+            for token, number in enumerate(ids.tolist()):
+                if resident is None:
+                    tensor.file.read_into(row, tensor.offset + number * row_bytes)
+                else:
+                    row[:] = resident[number]
+                dequantize(row_address, out_address + token * width * 4, width)
+
+        tape.add_python(look_up)
+        return out

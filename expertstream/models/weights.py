@@ -1,0 +1,127 @@
+"""Dense weights under their GGUF names.
+
+Asking for a tensor checks it and gives it a place in memory. Nothing is read until `load`, so a
+model can be built, and its memory planned, from headers alone.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor
+from expertstream.errors import CheckpointError
+from expertstream.kernels.linear import Matrix
+from expertstream.kernels.memory import HUGE_PAGE, Region, array_bytes, round_up
+from expertstream.kernels.native import Native, require_type
+
+_READ_BYTES, _READ_THREADS = 16 << 20, 4
+
+# Where safetensors checkpoints keep them, unless an architecture says otherwise.
+_TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER_NAMES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+
+
+class Weights:
+    def __init__(
+        self, checkpoint: Checkpoint, towers: Mapping[int, LayerTowers], names: Mapping[str, str]
+    ) -> None:
+        self.checkpoint, self.towers = checkpoint, towers
+        self._layer_names = {**_LAYER_NAMES, **names}
+        in_towers = {name for layer in towers.values() for name in layer.tensor_names}
+        dense = [tensor for name, tensor in checkpoint.tensors.items() if name not in in_towers]
+        # Addresses for the worst case, in which everything is widened. Only what is used counts.
+        self._region = Region(sum(4 * math.prod(t.shape) + t.nbytes + 128 for t in dense))
+        self._used = 0
+        self._reads: list[tuple[Tensor, np.ndarray]] = []
+        self._conversions: list[Callable[[Native], None]] = []
+        self.types: set[str] = set()
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self._used, HUGE_PAGE)
+
+    def _stored_name(self, name: str) -> str:
+        if self.checkpoint.format == "gguf":
+            return name
+        if match := re.fullmatch(r"blk\.(\d+)\.(\w+)(\.\w+)", name):
+            return f"model.layers.{match[1]}.{self._layer_names.get(match[2], match[2])}{match[3]}"
+        role, dot, kind = name.partition(".")
+        return _TOP_NAMES.get(role, role) + dot + kind
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self.checkpoint.tensors
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """A tensor that stays on disk. A length of None is taken from the file."""
+        tensor = self.checkpoint.tensor(self._stored_name(name))
+        if len(shape) == len(tensor.shape):
+            shape = tuple(want or found for want, found in zip(shape, tensor.shape, strict=True))
+        self.checkpoint.tensor(tensor.name, [length or 1 for length in shape])
+        require_type(tensor.type, tensor.name)
+        self.types.add(tensor.type)
+        return tensor
+
+    def place(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        if self._used + array_bytes(shape, dtype) > self._region.nbytes:
+            raise CheckpointError(f"{self.checkpoint.name} has too few weights for its settings.")
+        array = self._region.array(self._used, shape, dtype)
+        self._used += array_bytes(shape, dtype)
+        return array
+
+    def packed(self, tensor: Tensor) -> np.ndarray:
+        """A tensor's bytes as they are stored, with one row of bytes for each of its rows."""
+        array = self.place((*tensor.shape[:-1], tensor.row_bytes), np.uint8)
+        self._reads.append((tensor, array))
+        return array
+
+    def matrix(self, name: str, rows: int | None, columns: int) -> Matrix:
+        """`name.weight` in its own type, with `name.bias` if the file has one."""
+        tensor = self.tensor(f"{name}.weight", rows, columns)
+        bias = self.floats(f"{name}.bias", tensor.shape[0]) if self.has(f"{name}.bias") else None
+        return Matrix(tensor.type, columns, self.packed(tensor), bias)
+
+    def floats(self, name: str, *shape: int | None) -> np.ndarray:
+        """A small tensor as float32."""
+        tensor = self.tensor(name, *shape)
+        array = self.place(tensor.shape, np.float32)
+        self.after_load(lambda native: native.dequantize(tensor.type, _bytes_of(tensor), array))
+        return array
+
+    def after_load(self, conversion: Callable[[Native], None]) -> None:
+        """Run this once the matrices are in memory, after the conversions given before it."""
+        self._conversions.append(conversion)
+
+    def load(self, native: Native) -> None:
+        pieces = [
+            (tensor.file, array.reshape(-1)[start : start + _READ_BYTES], tensor.offset + start)
+            for tensor, array in self._reads
+            for start in range(0, tensor.nbytes, _READ_BYTES)
+        ]
+        with ThreadPoolExecutor(_READ_THREADS) as threads:
+            list(threads.map(lambda piece: piece[0].read_into(*piece[1:]), pieces))
+        for conversion in self._conversions:
+            conversion(native)
+
+    def close(self) -> None:
+        self._region.discard()
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return np.frombuffer(tensor.file.read(tensor.offset, tensor.nbytes), np.uint8)

@@ -1,0 +1,74 @@
+"""What the grouped and the streamed path have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from expertstream.checkpoint import LayerTowers
+from expertstream.kernels.activation import Activation
+from expertstream.kernels.jit import F32x2, I32x2, I64x2
+from expertstream.kernels.native import require_type
+from expertstream.kernels.tape import Tape
+from expertstream.moe.job import Job
+
+Finish = Callable[[F32x2], F32x2]  # records the rest: the router's weights -> the layer's output
+
+
+class Path(ABC):
+    """Layers go by the model's own numbers."""
+
+    name: str
+    looks_ahead = False  # whether the next decoded token should guess each layer's experts early
+
+    def __init__(self, layers: Mapping[int, LayerTowers], activation: Activation) -> None:
+        self.layers, self.activation = layers, activation
+        for layer in layers.values():
+            for projection in filter(None, (layer.gate, layer.up, layer.down)):
+                tower = layer.towers[projection.tower]
+                require_type(tower.type, tower.name)
+
+    def start(self, tape: Tape, layer: int, x: F32x2, ids: I32x2) -> Finish:
+        """Record a layer's experts. What is recorded before `Finish` runs while they load."""
+        job = Job(tape, self.layers[layer], self.activation, self._slices(layer), x, ids)
+        self._record_start(tape, layer, job)
+
+        def finish(weights: F32x2) -> F32x2:
+            self._record_compute(tape, layer, job)
+            return job.combine(weights)
+
+        return finish
+
+    def _slices(self, layer: int) -> I64x2:
+        """Where the kernels will find each slice: addresses by expert and part."""
+        return np.zeros((self.layers[layer].experts, len(self.layers[layer].towers)), np.int64)
+
+    @abstractmethod
+    def _record_start(self, tape: Tape, layer: int, job: Job) -> None: ...
+
+    @abstractmethod
+    def _record_compute(self, tape: Tape, layer: int, job: Job) -> None: ...
+
+    def expect(self, tape: Tape, layer: int, ids: I32x2) -> None:  # noqa: B027
+        """Record a guess at a later layer's experts."""
+
+    def begin_pass(self, prompt: bool) -> None:  # noqa: B027
+        """Called before each run of a tape."""
+
+    def recover(self) -> None:  # noqa: B027
+        """Called when a run of a tape ended with an exception."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back memory and threads."""
+
+
+class Rehearsal(Path):
+    """For a tape that is recorded only to be measured. It touches no file."""
+
+    name = "rehearsal"
+
+    def _record_start(self, tape: Tape, layer: int, job: Job) -> None:
+        pass
+
+    def _record_compute(self, tape: Tape, layer: int, job: Job) -> None:
+        pass

@@ -1,0 +1,97 @@
+"""The path that computes from slots: resident experts first, and each of the rest as it lands."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from expertstream.checkpoint import LayerTowers
+from expertstream.kernels.activation import Activation
+from expertstream.kernels.jit import I32x1, I32x2
+from expertstream.kernels.tape import EXPERTS, Processor, Tape
+from expertstream.moe.job import Job
+from expertstream.moe.lookahead import Lookahead
+from expertstream.moe.path import Path
+from expertstream.settings import Settings
+from expertstream.store.store import OpenStep, Store
+
+# Two waves are pinned at a time. Small ones keep the disk busy, and leave the store to decode.
+WAVE_EXPERTS = 8
+
+
+class Streamed(Path):
+    name = "streamed"
+
+    def __init__(
+        self,
+        layers: Mapping[int, LayerTowers],
+        activation: Activation,
+        store: Store,
+        processor: Processor,
+        settings: Settings,
+    ) -> None:
+        super().__init__(layers, activation)
+        self.store, self._spent, self._overlap = store, processor.nanoseconds, settings.overlap
+        self.lookahead = Lookahead(store, settings.lookahead)
+        self._index = {number: index for index, number in enumerate(layers)}
+        self._prompt = False
+        self._waves: deque[I32x1] = deque()
+        self._open: deque[OpenStep] = deque()
+        self._open_at_once = 1
+
+    def begin_pass(self, prompt: bool) -> None:
+        self._prompt = prompt
+        self.looks_ahead = self.lookahead.begin_pass(prompt)
+
+    def expect(self, tape: Tape, layer: int, ids: I32x2) -> None:
+        index, guess = self._index[layer], ids[0]
+        tape.add_python(lambda: self.lookahead.expect(index, guess))
+
+    def _record_start(self, tape: Tape, layer: int, job: Job) -> None:
+        index = self._index[layer]
+        tape.add_python(lambda: self._start(index, job))
+
+    def _record_compute(self, tape: Tape, layer: int, job: Job) -> None:
+        index = self._index[layer]
+        tape.add_python(lambda: self._compute(index, job))
+
+    def _start(self, layer: int, job: Job) -> None:
+        """The router has spoken: pin the first waves and start their reads."""
+        table, experts = self.store.table, job.routed()
+        table.observe(layer, job.ids, self._prompt)
+        if len(job.ids) == 1:
+            self._open.append(self.store.open_step(layer, experts, job.slices))
+            self.lookahead.judge(layer, experts)
+            return
+        experts = experts.copy()
+        table.order(layer, experts)
+        room = table.wave_size(layer)
+        self._open_at_once = 2 if self._overlap and room > 1 else 1
+        size = min(WAVE_EXPERTS, room // self._open_at_once)
+        self._waves.extend(experts[start : start + size] for start in range(0, len(experts), size))
+        self._open_waves(layer, job)
+
+    def _open_waves(self, layer: int, job: Job) -> None:
+        while self._waves and len(self._open) < self._open_at_once:
+            self._open.append(self.store.open_step(layer, self._waves.popleft(), job.slices))
+
+    def _compute(self, layer: int, job: Job) -> None:
+        store = self.store
+        while self._open:
+            step = self._open[0]
+            while step.unfinished:
+                self.lookahead.read_if_idle()
+                ready = store.take_ready(step, 1 if self._overlap else step.unfinished)
+                self.lookahead.read_if_idle()
+                start = time.perf_counter_ns()
+                job.compute(ready)
+                self._spent[EXPERTS] += time.perf_counter_ns() - start
+            store.close_step(self._open.popleft())
+            self._open_waves(layer, job)
+
+    def recover(self) -> None:
+        self._waves.clear()
+        self._open.clear()
+        self.store.recover()
+
+    def close(self) -> None:
+        self.store.close()

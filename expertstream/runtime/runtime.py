@@ -1,0 +1,206 @@
+"""What a whole model and bare experts both stand on: threads, a plan, a path and its store."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+
+from expertstream.checkpoint import LayerTowers, ModelFile, tower_files
+from expertstream.errors import BudgetError, InputError
+from expertstream.kernels import compiled
+from expertstream.kernels.activation import Activation
+from expertstream.kernels.memory import Region
+from expertstream.kernels.tape import DENSE, EXPERTS, Processor, Tape
+from expertstream.moe.grouped import Grouped
+from expertstream.moe.path import Path, Rehearsal
+from expertstream.moe.streamed import Streamed
+from expertstream.notices import notice, warn
+from expertstream.runtime.plan import Needs, Plan, make_plan, with_store
+from expertstream.runtime.pressure import Pressure
+from expertstream.settings import Settings, format_size, resolve
+from expertstream.store.arena import arena_bytes
+from expertstream.store.counters import Counters
+from expertstream.store.policies import PolicyOptions
+from expertstream.store.store import Store
+from expertstream.store.table import Table
+
+Progress = Callable[[float], object]
+_REHEARSAL_BYTES = 1 << 40  # addresses only
+_open_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()  # only so that budgets add up
+
+
+class Runtime:
+    """Made in two steps: rehearse passes on it to learn the model's needs, then `open` it.
+
+    Callers hold it with `with runtime:` while they use it, which lets one thread in at a time.
+    """
+
+    plan: Plan
+    scratch: Region
+
+    def __init__(
+        self,
+        layers: Mapping[int, LayerTowers],
+        activation: Activation,
+        settings: Settings,
+        files: list[ModelFile] | None = None,
+    ) -> None:
+        self.settings, self._policy = settings, PolicyOptions(settings.policy)
+        self._files = files or tower_files(layers)
+        self.path: Path = Rehearsal(layers, activation)
+        self.store: Store | None = None
+        self.passes = self._busy_ns = 0
+        self._lock, self._process, self._warned = threading.RLock(), os.getpid(), False
+        self.resources = ExitStack()
+        self._finalizer = weakref.finalize(self, _release, self.resources, self._process)
+        self._finalizer.atexit = False  # a daemon thread may be in the middle of a pass
+        for file in self._files:
+            self.resources.callback(file.close)
+        compiled.use_cache_folder(settings.cache_dir)
+        self.processor = Processor(settings.threads, settings.isa)
+        self.resources.callback(self.processor.close)
+        self.scratch = Region(_REHEARSAL_BYTES, writable=False)
+
+    def make_plan(self, needs: Needs) -> Plan:
+        promised = sum(other._promised for other in _open_runtimes)
+        plan = make_plan(needs, self.settings, promised)
+        if plan.layout:
+            Table(plan.layout, self._policy)  # compiling it takes memory, so plan again after
+            plan = make_plan(needs, replace(self.settings, stream=True), promised)
+        return plan
+
+    def open(self, needs: Needs) -> None:
+        self._needs, self.plan = needs, self.make_plan(needs)
+        for line in self.plan.notices:
+            notice(line)
+        self.scratch = Region(self.plan.scratch_bytes)
+        self.resources.callback(self.scratch.discard)
+        layers, activation, layout = self.path.layers, self.path.activation, self.plan.layout
+        if layout:
+            self.store = Store(list(layers.values()), layout, self._policy, self.settings.io)
+            self.path = Streamed(layers, activation, self.store, self.processor, self.settings)
+            self.processor.pool.spin(patiently=self.store.reader.method == "direct")
+            self._pressure = Pressure()
+            size = format_size(layout.resident_bytes)
+            notice(f"ON slots={layout.slots} slot_bytes={layout.slot_bytes} resident={size}")
+        else:
+            self.path = Grouped(layers, activation)
+        self.resources.callback(self.path.close)
+        _open_runtimes.add(self)
+
+    @property
+    def _promised(self) -> int:
+        return self.plan.cache_bytes + self.plan.scratch_bytes + self.plan.mapped_bytes
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._process:
+            raise InputError("this model was opened before a fork; open it again in this process")
+        self._lock.acquire()
+        if not self._finalizer.alive:
+            self._lock.release()
+            raise InputError("this model is closed; open it again")
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def run(
+        self, choose: Callable[[], Tape], prompt: bool, progress: Progress | None = None
+    ) -> None:
+        """Run one pass. `choose` gives its tape, once the path knows whether it looks ahead."""
+        start = time.perf_counter_ns()
+        self._check_files()
+        try:
+            self.path.begin_pass(prompt)
+            choose().run(progress)
+        except BaseException:
+            self.path.recover()
+            raise
+        finally:
+            self._busy_ns += time.perf_counter_ns() - start
+        self._check_files()  # a result that may mix two versions of the file is never given out
+        self.passes += 1
+        if self.store:
+            if self.settings.stats_every and self.passes % self.settings.stats_every == 0:
+                notice(self.stats.line())
+            if shortfall := self._pressure.shortfall():
+                self._give_back(self.store, shortfall)
+
+    def _check_files(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
+
+    def resize(self, memory: int | str | None = None, slots: int | None = None) -> None:
+        """Give the store so many bytes, or so many slots, within the budget."""
+        asked = resolve(Settings(), memory=memory, slots=slots)
+        with self:
+            if not self.store:
+                raise InputError("this model runs grouped, so it has no store to resize")
+            layout = self.store.table.layout
+            if asked.slots and asked.memory is None:
+                size = asked.slots * arena_bytes(layout) // layout.slots
+            elif asked.memory and asked.slots is None:
+                size = asked.memory
+            else:
+                raise InputError("give the store's new size either in bytes or in slots")
+            self._resize(self.store, size, asked.slots)
+
+    def _resize(self, store: Store, size: int, slots: int | None = None) -> None:
+        plan, settings = self.plan, replace(self.settings, slots=None)
+        if self.settings.slots or self.settings.slot_bytes:
+            settings = replace(settings, slots=slots, slot_bytes=store.table.layout.slot_bytes)
+        resized = with_store(plan, self._needs, settings, most=size)
+        assert resized.layout
+        store.resize(resized.layout)
+        self.plan = resized
+
+    def _give_back(self, store: Store, shortfall: int) -> None:
+        before = arena_bytes(store.table.layout)
+        least = 2 * self._needs.top_k * max(map(sum, self._needs.slice_bytes))
+        size = max(before - shortfall, least)
+        if size < before:
+            try:
+                self._resize(store, size)
+            except BudgetError:
+                return
+            if not self._warned:
+                self._warned = True
+                warn(f"memory is running short: shrinking the store to {format_size(size)}")
+
+    @property
+    def stats(self) -> Counters:
+        return self.store.table.counters if self.store else Counters()
+
+    @property
+    def store_info(self) -> dict[str, int] | None:
+        if not self.store:
+            return None
+        layout = self.store.table.layout
+        sizes = {name: getattr(layout, name) for name in ("slots", "slot_bytes", "resident_bytes")}
+        return sizes | asdict(self.stats)
+
+    @property
+    def timings(self) -> dict[str, float]:
+        spent = {
+            "dense": int(self.processor.nanoseconds[DENSE]),
+            "experts": int(self.processor.nanoseconds[EXPERTS]),
+            "disk_wait": self.store.waited_ns if self.store else 0,
+        }
+        spent["overhead"] = self._busy_ns - sum(spent.values())
+        return {name: nanoseconds / 1e9 for name, nanoseconds in spent.items()}
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            if self._finalizer.alive and self.store and self.settings.stats_every:
+                notice(self.stats.line())
+            _open_runtimes.discard(self)
+            self._finalizer()
+
+
+def _release(resources: ExitStack, process: int) -> None:
+    if os.getpid() == process:  # a forked child shares our pipe, but has none of our threads
+        resources.close()

@@ -1,0 +1,58 @@
+"""The memory behind the slots."""
+
+import ctypes
+from collections.abc import Iterable
+
+from expertstream.kernels.memory import Region, round_up
+from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
+
+SECTOR = 4096  # direct reads are aligned to this, which suits both common sector sizes
+
+
+def footprint(slot_bytes: int) -> int:
+    """A slot's true size: a slice starts anywhere in a sector, and whole sectors are read."""
+    return round_up(slot_bytes + SECTOR - 1, SECTOR)
+
+
+def slots_needed(layout: Layout) -> list[int]:
+    """For each pool, the slots that would hold every slice. More are never used."""
+    pools = [layout.pool_of(size) for sizes in layout.slice_bytes for size in sizes]
+    return [pools.count(pool) * layout.experts for pool in range(len(layout.pools))]
+
+
+def arena_bytes(layout: Layout) -> int:
+    pairs = zip(layout.pools, slots_needed(layout), strict=True)
+    return sum(footprint(pool.slot_bytes) * min(pool.slots, needed) for pool, needed in pairs)
+
+
+class Arena:
+    """Each pool has addresses for every slice, and memory for its slots, so a resize moves none."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._strides = [footprint(pool.slot_bytes) for pool in layout.pools]
+        self._needed = slots_needed(layout)
+        self._regions = [
+            Region(n * size) for n, size in zip(self._needed, self._strides, strict=True)
+        ]
+        self._starts = [region.address for region in self._regions]
+        self.resize(layout, [])
+
+    def address(self, slot: int) -> int:
+        pool = slot >> INDEX_BITS
+        return self._starts[pool] + (slot & INDEX_MASK) * self._strides[pool]
+
+    def resize(self, layout: Layout, moves: Iterable[tuple[int, int]]) -> None:
+        for old, new in moves:
+            ctypes.memmove(self.address(new), self.address(old), self._strides[old >> INDEX_BITS])
+        sizes = [
+            min(pool.slots, needed) * stride
+            for pool, needed, stride in zip(layout.pools, self._needed, self._strides, strict=True)
+        ]
+        for region, size in zip(self._regions, sizes, strict=True):
+            region.discard(size)
+        for region, size in zip(self._regions, sizes, strict=True):
+            region.populate(0, size)
+
+    def close(self) -> None:
+        for region in self._regions:
+            region.discard()

@@ -1,0 +1,49 @@
+"""Object code for a weight format, or for the routines that all formats share."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from expertstream_native import activations, attention
+from expertstream_native.block_matmul import emit_matmul
+from expertstream_native.block_matvec import emit_matvec
+from expertstream_native.dequantize import emit_dequantize
+from expertstream_native.float_matmul import emit_float_matmul
+from expertstream_native.formats import FORMATS, BlockFormat
+from expertstream_native.isa import Isa
+from expertstream_native.objects import Target, compile_module
+
+SHARED = "shared"
+
+
+def build(name: str, isa: Isa, target: Target) -> bytes:
+    """A format has `matvec`, `dequantize`, and `matmul` if that is faster for many tokens."""
+    module = ir.Module()
+    if name == SHARED:
+        activations.emit_quantize(module, 32)
+        activations.emit_quantize(module, 256)
+        attention.emit_softmax_page(module)
+        attention.emit_add_values(module, isa)
+        attention.emit_to_halves(module, isa)
+    else:
+        format = FORMATS[name]
+        emit_dequantize(module, isa, format)
+        if isinstance(format, BlockFormat):
+            emit_matvec(module, isa, format)
+            if isa.token_tile:
+                emit_matmul(module, isa, format)
+        else:
+            emit_float_matmul(module, isa, format)
+    return compile_module(llvm.parse_assembly(str(module)), target)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes whenever the emitted code could."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,204 @@
+"""Instruction sets: the few operations that LLVM does not find by itself from plain vector IR."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import add
+
+from expertstream_native.emit import F16, F32, I8, I16, I32, Value, concat, gather, vector
+from expertstream_native.objects import Target
+
+LARGEST_ACTIVATION = 127
+
+
+def _in_registers(nbytes: int, operation: Callable[..., Value], *operands: Value) -> Value:
+    """Apply an instruction to vectors that may be wider than its registers."""
+    pieces = max(1, operands[0].view(I8).lanes // nbytes)
+    columns = [operand.split(operand.lanes // pieces) for operand in operands]
+    return concat([operation(*row) for row in zip(*columns, strict=True)])
+
+
+def _x86(name: str, element: object, lanes: int, *operands: Value) -> Value:
+    def operation(*registers: Value) -> Value:
+        return operands[0].function.call(f"llvm.x86.{name}", vector(element, lanes), *registers)
+
+    return _in_registers(32, operation, *operands)
+
+
+class Sum:
+    """Products of codes and activations, summed exactly, four neighbours to a 32-bit lane."""
+
+    def __init__(self, isa: "Isa", largest_code: int, signed: bool) -> None:
+        self.isa, self.largest_code, self.signed = isa, largest_code, signed
+        self._total: Value | None = None
+
+    def multiplier(self, scales: Value) -> Value:
+        """One int16 scale per lane, in the 32-bit form that `total` takes."""
+        return scales.to(I32, signed=True)
+
+    def add(self, codes: Value, activations: Value, multiplier: Value | None) -> None:
+        """Every call on one Sum has the same multiplier."""
+        start = self._total or codes.view(I32).like(0)
+        self._total = self.isa.dot(start, codes, activations, self.signed)
+        self._multiplier = multiplier
+
+    def total(self) -> Value:
+        assert self._total
+        return self._total * self._multiplier if self._multiplier else self._total
+
+
+class PairSum(Sum):
+    """AVX2 has no dot product. It sums pairs in 16 bits, and widens only before they overflow."""
+
+    _pairs: Value | None = None
+    _count = 0
+
+    def multiplier(self, scales: Value) -> Value:
+        return scales.repeat(2).view(I32)
+
+    def add(self, codes: Value, activations: Value, multiplier: Value | None) -> None:
+        if self.signed:
+            codes, activations = _move_sign(codes, activations)
+        pairs = _x86("avx2.pmadd.ub.sw", I16, 16, codes, activations)
+        self._pairs = self._pairs + pairs if self._pairs else pairs
+        self._multiplier = multiplier
+        self._count += 1
+        if (self._count + 1) * 2 * self.largest_code * LARGEST_ACTIVATION >= 2**15:
+            self._widen()
+
+    def _widen(self) -> None:
+        if self._pairs:
+            scales = self._multiplier.view(I16) if self._multiplier else self._pairs.like(1)
+            wide = self.isa.dot_pairs(self._pairs, scales)
+            self._total = self._total + wide if self._total else wide
+            self._pairs, self._count = None, 0
+
+    def total(self) -> Value:
+        self._widen()
+        assert self._total
+        return self._total
+
+
+def _move_sign(codes: Value, activations: Value) -> tuple[Value, Value]:
+    """x86 multiplies unsigned by signed bytes, so the codes' signs go to the activations."""
+    magnitudes = codes.where(codes.compare(">=", 0), codes.like(0) - codes)
+    return magnitudes, _x86("avx2.psign.b", I8, 32, activations, codes)
+
+
+class Isa:
+    """The portable instruction set, which the others are checked against."""
+
+    name = "portable"
+    needs: tuple[str, ...] = ()  # LLVM's names for processor features
+    token_tile = 0  # tokens in a register tile of the prompt kernel; zero if it has none
+
+    def runs_on(self, target: Target) -> bool:
+        return target.has(*self.needs)
+
+    def sum(self, largest_code: int, signed: bool, terms: int) -> Sum:
+        """A sum that `add` will be called on `terms` times."""
+        return Sum(self, largest_code, signed)
+
+    def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
+        """Add four neighbouring products to each lane. Unsigned codes are below 128."""
+        products = codes.to(I16, signed=True) * activations.to(I16, signed=True)
+        return reduce(add, (products[i::4].to(I32, signed=True) for i in range(4)), total)
+
+    def dot_pairs(self, first: Value, second: Value) -> Value:
+        """int16 products, two neighbours to a 32-bit lane."""
+        products = first.to(I32, signed=True) * second.to(I32, signed=True)
+        return products[0::2] + products[1::2]
+
+    def lookup(self, table: Value, indices: Value) -> Value:
+        """`table[indices]`, for 16 bytes and 32 indices below 16."""
+        return gather([table[indices[lane]] for lane in range(indices.lanes)])
+
+    def widen_halves(self, bits: Value) -> Value:
+        """float16 bits to float32, without the library routine that a process may lack."""
+        wide = bits.to(I32)
+        magnitude = (wide & 0x7FFF) << 13
+        finite = (magnitude.view(F32) * 2.0**112).view(I32)
+        value = finite.where(magnitude.compare("<", 0x7C00 << 13), magnitude | 0x7F800000)
+        return (value | (wide & 0x8000) << 16).view(F32)
+
+    def narrow_to_halves(self, values: Value) -> Value:
+        """float32 to float16 bits, rounding ties to even."""
+        bits = values.view(I32)
+        magnitude = bits & 0x7FFFFFFF
+        rebased = magnitude - (112 << 23)
+        normal = ((rebased + 0xFFF + (rebased >> 13 & 1)) >> 13).minimum(0x7C00)
+        subnormal = (magnitude.view(F32) + 0.5).view(I32) & 0xFFFF  # the addition rounds it
+        half = normal.where(magnitude.compare(">=", 113 << 23), subnormal)
+        half = half.where(magnitude.compare("<=", 0x7F800000), 0x7E00)
+        return (half | bits >> 16 & 0x8000).to(I16)
+
+
+class _WithHalves(Isa):
+    def widen_halves(self, bits: Value) -> Value:
+        return bits.view(F16).to(F32)
+
+    def narrow_to_halves(self, values: Value) -> Value:
+        return values.to(F16).view(I16)
+
+
+class Avx2(_WithHalves):
+    name = "avx2"
+    needs: tuple[str, ...] = ("avx2", "fma", "f16c")
+    token_tile = 4
+
+    def sum(self, largest_code: int, signed: bool, terms: int) -> Sum:
+        return PairSum(self, largest_code, signed)
+
+    def dot_pairs(self, first: Value, second: Value) -> Value:
+        return _x86("avx2.pmadd.wd", I32, 8, first, second)
+
+    def lookup(self, table: Value, indices: Value) -> Value:
+        return _x86("avx2.pshuf.b", I8, 32, table.tile(2), indices)
+
+
+class AvxVnni(Avx2):
+    name = "avxvnni"
+    needs = (*Avx2.needs, "avxvnni")
+    register_bytes = 32
+
+    def sum(self, largest_code: int, signed: bool, terms: int) -> Sum:
+        # For one term, AVX2's widening applies the scale for free; a 32-bit multiply is slower.
+        return (PairSum if terms == 1 else Sum)(self, largest_code, signed)
+
+    def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
+        def operation(*registers: Value) -> Value:
+            name = f"llvm.x86.avx512.vpdpbusd.{registers[0].lanes * 32}"
+            return total.function.call(name, registers[0].type, *registers)
+
+        if signed:
+            codes, activations = _move_sign(codes, activations)
+        return _in_registers(self.register_bytes, operation, total, codes, activations)
+
+
+class Avx512Vnni(AvxVnni):
+    name = "avx512vnni"
+    needs = (*Avx2.needs, "avx512f", "avx512bw", "avx512vl", "avx512vnni")
+    register_bytes = 64
+    token_tile = 8
+
+
+class Neon(_WithHalves):
+    name = "neon"
+    needs = ("neon", "dotprod")
+    token_tile = 4
+
+    def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
+        def operation(*registers: Value) -> Value:
+            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+            return total.function.call(name, vector(I32, 4), *registers)
+
+        return _in_registers(16, operation, total, codes, activations)
+
+    def lookup(self, table: Value, indices: Value) -> Value:
+        def operation(register: Value) -> Value:
+            return table.function.call("llvm.aarch64.neon.tbl1.v16i8", table.type, table, register)
+
+        return _in_registers(16, operation, indices)
+
+
+PORTABLE = Isa()
+ISAS = {isa.name: isa for isa in (Avx512Vnni(), AvxVnni(), Avx2(), Neon(), PORTABLE)}  # best first

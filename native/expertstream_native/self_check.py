@@ -1,0 +1,85 @@
+"""Run freshly built code and the portable code on the same random data, and compare."""
+
+import ctypes
+
+import numpy as np
+
+from expertstream_native import activations
+from expertstream_native.attention import PAGE
+from expertstream_native.build import SHARED
+from expertstream_native.formats import FORMATS
+from expertstream_native.isa import Isa
+from expertstream_native.objects import Library
+
+ROWS, COLUMNS, TOKENS = 19, 768, 11  # odd enough to reach every kernel's partial tiles
+
+
+class MismatchError(Exception):
+    pass
+
+
+def call(library: Library, symbol: str, *arguments: int | np.ndarray) -> None:
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(library.address(symbol))
+    function(*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
+
+
+def check(name: str, isa: Isa, tuned: Library, portable: Library, shared: Library) -> None:
+    found, expected = (
+        _shared_results(library)
+        if name == SHARED
+        else _format_results(name, library, portable, shared)
+        for library in (tuned, portable)
+    )
+    for routine, result in found.items():
+        if not np.array_equal(result, expected[routine]):
+            raise MismatchError(f"the {isa.name} kernel {routine} for {name} failed its self-check")
+
+
+def random_weights(name: str, rows: int, columns: int, portable: Library) -> np.ndarray:
+    """Random bytes, redrawn wherever a block's factor makes it huge or not a number."""
+    format, rng = FORMATS[name], np.random.default_rng(0)
+    blocks = np.empty((rows * columns // format.weights, format.nbytes), np.uint8)
+    values = np.empty((len(blocks), format.weights), np.float32)
+    unusable = np.ones(len(blocks), bool)
+    for _ in range(200):
+        blocks[unusable] = rng.integers(0, 256, blocks[unusable].shape)
+        call(portable, "dequantize", blocks, values, values.size)
+        unusable = ~(np.abs(values) < 100).all(axis=1)
+        if not unusable.any():
+            break
+    return blocks.reshape(rows, -1)
+
+
+def _format_results(
+    name: str, library: Library, portable: Library, shared: Library
+) -> dict[str, np.ndarray]:
+    block, weights = FORMATS[name].weights, random_weights(name, ROWS, COLUMNS, portable)
+    inputs = floats = np.random.default_rng(1).standard_normal((TOKENS, COLUMNS), np.float32)
+    if block > 1:
+        inputs = np.zeros((TOKENS, activations.row_bytes(block, COLUMNS)), np.uint8)
+        for source, row in zip(floats, inputs, strict=True):
+            call(shared, f"quantize_{block}", source, row, COLUMNS)
+    results = {"dequantize": np.zeros(ROWS * COLUMNS, np.float32)}
+    call(library, "dequantize", weights, results["dequantize"], ROWS * COLUMNS)
+    index = np.arange(TOKENS, dtype=np.int32)
+    for routine in ("matvec", "matmul"):
+        out = results[routine] = np.zeros((TOKENS, ROWS), np.float32)
+        matrix = weights, weights.strides[0], ROWS, COLUMNS
+        symbol = routine if library.address(routine) else "matvec"
+        call(library, symbol, *matrix, inputs, inputs.strides[0], index, TOKENS, out, ROWS * 4)
+    return results
+
+
+def _shared_results(library: Library) -> dict[str, np.ndarray]:
+    floats = np.random.default_rng(2).standard_normal((PAGE, PAGE), np.float32)
+    results = {}
+    for block in (32, 256):
+        row = results[f"quantize_{block}"] = np.zeros(activations.row_bytes(block, 512), np.uint8)
+        call(library, f"quantize_{block}", floats, row, 512)
+    halves = results["to_halves"] = np.zeros((PAGE, PAGE), np.float16)
+    call(library, "to_halves", floats, halves, floats.size - 3)
+    out = results["add_values"] = np.zeros((6, PAGE), np.float32)
+    call(library, "add_values", floats, 5, halves, PAGE * 2, PAGE - 1, out, PAGE)
+    results["softmax_page"] = floats
+    call(library, "softmax_page", floats, 3, 50, np.array([-1, 1], np.float32), out, PAGE)
+    return results
