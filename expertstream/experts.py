@@ -91,7 +91,7 @@ class Experts(Handle):
         return tape, y
 
     def __call__(self, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike) -> np.ndarray:
-        """`y[t]` is the sum over `j` of `weights[t, j]` times expert `ids[t, j]` applied to `x[t]`."""
+        """`y[t]` sums, over `j`, `weights[t, j]` times expert `ids[t, j]` applied to `x[t]`."""
         with self._runtime:
             inputs = self._checked(layer, x, ids, weights)
             tokens, k = inputs[1].shape
@@ -138,7 +138,7 @@ class Experts(Handle):
         for expert in (ids.min(), ids.max()) if ids.size else ():
             if not 0 <= expert < towers.experts:
                 raise InputError(
-                    f"expert id {expert} is out of range: layer {layer} has 0 to {towers.experts - 1}"
+                    f"expert id {expert} is out of range: ids run from 0 to {towers.experts - 1}"
                 )
         typed = (x, np.float32), (ids, np.int32), (weights, np.float32)
         return [np.require(array, dtype, ["C", "A"]) for array, dtype in typed]

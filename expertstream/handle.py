@@ -30,7 +30,7 @@ class Handle:
         return self._runtime.timings
 
     def resize(self, memory: int | str | None = None, *, slots: int | None = None) -> None:
-        """Grow or shrink the store to a size such as "2G", or to so many slots, within the budget."""
+        """Resize the store to a size such as "2G", or to so many slots, within the budget."""
         self._runtime.resize(memory, slots)
 
     def close(self) -> None:

@@ -120,5 +120,5 @@ class Model(Handle):
         )
 
     def chat(self, messages: SequenceOf[Mapping[str, Any]], **options: Any) -> text.Generation:
-        """Answer a conversation, through the model's chat template. Options are as in `generate`."""
+        """Answer a conversation, through the chat template. Options are as in `generate`."""
         return self.generate(self._template.encode(messages), **options)

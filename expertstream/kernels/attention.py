@@ -7,6 +7,7 @@ same bits whether it came alone or in any batch.
 from typing import Annotated, NamedTuple
 
 import numpy as np
+from expertstream_native.attention import PADDING, PAGE
 from numpy.typing import NDArray
 
 from expertstream.kernels.intrinsics import at, call_native
@@ -14,7 +15,6 @@ from expertstream.kernels.jit import ArraySpec, F32x1, F32x2, F32x3, I32x1, I64x
 from expertstream.kernels.memory import round_up
 from expertstream.kernels.native import SharedRoutines
 from expertstream.kernels.tape import Tape
-from expertstream_native.attention import PADDING, PAGE
 
 __all__ = ["PADDING", "PAGE", "Pages", "Span", "attend", "remember"]
 
@@ -99,9 +99,8 @@ def _attend(
         filled = min(PAGE, end - page * PAGE)
         k, v = keys[span.pages[page], shared_head], values[span.pages[page], shared_head]
         matrix = (at(k), k.strides[0], filled, size)
-        call_native(
-            matmul, matrix + (at(queries), size * 4, at(index), count, at(scores), PAGE * 4)
-        )  # noqa: RUF005
+        inputs = (at(queries), size * 4, at(index), count)
+        call_native(matmul, (*matrix, *inputs, at(scores), PAGE * 4))
         for n in range(count):
             seen = start + n // tile_heads + 1 - page * PAGE
             low, high = max(0, seen - span.window), min(PAGE, seen)

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from expertstream.notices import notice
 from expertstream_native.objects import Library, ObjectCache
+
+from expertstream.notices import notice
 
 _libraries: dict[tuple[str, str], Library] = {}
 _cache: ObjectCache | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numba
+from expertstream_native.objects import compile_module, host
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -14,7 +15,6 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from expertstream.kernels.jit import RAISED, ArraySpec
-from expertstream_native.objects import compile_module, host
 
 I64 = ir.IntType(64)
 _OPTIONS: dict[str, Any] = {
@@ -54,12 +54,13 @@ def define_helper(function: Callable[..., Any], is_intrinsic: bool) -> tuple[Any
 def compile_kernel(function: Callable[..., Any], per_call: int, bound: list[Any]) -> bytes:
     body = numba.njit(function, forceinline=True, **_OPTIONS)
     unpack = _unpacker(bound)
+    as_integer: Any = intrinsic(_as_integer)
 
     def entry(frame: int, a: int, b: int, c: int) -> int:
-        return _integer(body(*((a, b, c)[:per_call] + unpack(frame))))
+        return as_integer(body(*((a, b, c)[:per_call] + unpack(frame))))
 
     signature = types.int64(*[types.int64] * 4)
-    result = numba.njit(signature, **_OPTIONS)(entry).overloads[signature.args]
+    result: Any = numba.njit(signature, **_OPTIONS)(entry).overloads[signature.args]
     module = llvm.parse_assembly(result.library.get_llvm_str())
     wrapper = llvm.parse_assembly(_ENTRY.format(name=result.fndesc.mangled_name, raised=RAISED))
     wrapper.triple, wrapper.data_layout = module.triple, module.data_layout
@@ -81,8 +82,7 @@ def _check_symbols(name: str, module: llvm.ModuleRef) -> None:
             raise TypeError(f"kernel {name} needs {function.name}, which is not in the C library")
 
 
-@intrinsic
-def _integer(typing_context: Any, value: Any) -> Any:
+def _as_integer(typing_context: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if value == types.none:
             return I64(0)

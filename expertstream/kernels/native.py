@@ -5,18 +5,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-
-from expertstream.errors import SettingsError, UnsupportedError
-from expertstream.kernels import compiled
-from expertstream.kernels.jit import address_of
-from expertstream.notices import warn
-from expertstream.settings import variable
 from expertstream_native import activations
 from expertstream_native.build import SHARED, build, source_digest
 from expertstream_native.formats import FORMATS
 from expertstream_native.isa import ISAS, PORTABLE, Isa
 from expertstream_native.objects import Library, host
 from expertstream_native.self_check import MismatchError, check
+
+from expertstream.errors import SettingsError, UnsupportedError
+from expertstream.kernels import compiled
+from expertstream.kernels.jit import address_of
+from expertstream.notices import warn
+from expertstream.settings import variable
 
 MANY_TOKENS = 3  # from here on, unpacking a panel once beats unpacking for each token
 

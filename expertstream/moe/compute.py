@@ -73,7 +73,7 @@ def _multiply(
     weights = slices[expert, product.part] + product.offset + row * product.row_stride
     matrix = (weights, product.row_stride, rows, product.columns)
     inputs = (at(product.inputs), product.inputs.strides[0], at(index), len(index))
-    call_native(routine, matrix + inputs + (at(out) + 4 * to, out.strides[0]))  # noqa: RUF005
+    call_native(routine, (*matrix, *inputs, at(out) + 4 * to, out.strides[0]))
     if len(product.bias):
         bias = product.bias[expert, row:]
         for pair in range(len(index)):

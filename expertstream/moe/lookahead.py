@@ -4,6 +4,8 @@ A wrong guess costs a read and a slot, so guesses are scored by rank whether or 
 and only ranks that have mostly been right are read. When none has, guessing itself pauses.
 """
 
+import numpy as np
+
 from expertstream.kernels.jit import I32x1
 from expertstream.store.store import Store
 
@@ -52,7 +54,8 @@ class Lookahead:
                 if self._right.get(rank, 0.6) >= WORTH_READING
             ]
             if likely:
-                self._store.prefetch(layer, likely, len(likely) * self._store.table.layout.parts)
+                slices = len(likely) * self._store.table.layout.parts
+                self._store.prefetch(layer, np.array(likely, np.int32), slices)
 
     def judge(self, layer: int, routed: I32x1) -> None:
         if guesses := self._guesses.pop(layer, None):

@@ -148,7 +148,7 @@ def with_store(plan: Plan, needs: Needs, settings: Settings, most: int | None = 
     room = plan.budget - plan.fixed_bytes
     if most and most > room and not settings.slots:
         raise BudgetError(
-            f"a store of {format_size(most)} does not fit the budget of {format_size(plan.budget)}, "
+            f"a store of {format_size(most)} exceeds the budget of {format_size(plan.budget)}, "
             f"which leaves it {format_size(room)}."
         )
     result = having(settings.slots, most or room)

@@ -109,16 +109,15 @@ class Store:
         """Start reading at most `limit` absent slices of these experts. Returns how many."""
         towers, reads = self.layers[layer].towers, self.table.prefetch(layer, experts, limit)
         for expert, part, slot in reads.tolist():
-            tower = towers[part]
-            self.reader.add(
-                slot, self.arena.address(slot), *tower.places[expert], tower.slice_bytes
-            )
+            file, offset = towers[part].places[expert]
+            self.reader.add(slot, self.arena.address(slot), file, offset, towers[part].slice_bytes)
         self.reader.submit()
         return len(reads)
 
     def is_absent(self, layer: int, experts: I32x1) -> np.ndarray:
         """For each expert, whether it would need a read."""
-        return (self.table.state.slot[layer, experts, : len(self.layers[layer].towers)] < 0).any(1)
+        slots = self.table.state.slot[layer, experts, : len(self.layers[layer].towers)]
+        return slots.min(axis=1) < 0
 
     def _collect(self, wait: bool) -> None:
         start = time.perf_counter_ns()

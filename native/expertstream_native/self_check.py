@@ -44,7 +44,7 @@ def random_weights(name: str, rows: int, columns: int, portable: Library) -> np.
     for _ in range(200):
         blocks[unusable] = rng.integers(0, 256, blocks[unusable].shape)
         call(portable, "dequantize", blocks, values, values.size)
-        unusable = ~(np.abs(values) < 100).all(axis=1)
+        unusable[:] = ~(np.abs(values) < 100).all(axis=1)
         if not unusable.any():
             break
     return blocks.reshape(rows, -1)
@@ -72,7 +72,7 @@ def _format_results(
 
 def _shared_results(library: Library) -> dict[str, np.ndarray]:
     floats = np.random.default_rng(2).standard_normal((PAGE, PAGE), np.float32)
-    results = {}
+    results: dict[str, np.ndarray] = {}
     for block in (32, 256):
         row = results[f"quantize_{block}"] = np.zeros(activations.row_bytes(block, 512), np.uint8)
         call(library, f"quantize_{block}", floats, row, 512)

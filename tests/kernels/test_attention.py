@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from expertstream.kernels.attention import PAGE, Span, attend, remember
+from expertstream.kernels.jit import address_of
+from expertstream.kernels.native import Native, available_isas, c_function
+from tests.tiny import relative_errors
+
+TOKENS, HEADS, KV_HEADS, SIZE = 150, 6, 2, 40
+
+
+def reference(q, k, v, window, sinks):
+    q = q.reshape(TOKENS, HEADS, SIZE).astype(np.float64)
+    k, v = (a.astype(np.float16).reshape(TOKENS, -1, SIZE).repeat(3, axis=1) for a in (k, v))
+    back = np.subtract.outer(np.arange(TOKENS), np.arange(TOKENS))
+    shares = np.exp(np.einsum("thd,phd->htp", q, k) * 0.3) * ((back >= 0) & (back < window))
+    total = shares.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return np.einsum("htp,phd->thd", shares / total, v).reshape(TOKENS, -1)
+
+
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize(("window", "with_sinks"), [(2**40, False), (20, True), (70, False)])
+def test_attention_matches_float64_however_it_is_batched(new_tape, isa, window, with_sinks):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((TOKENS, n * SIZE), np.float32) for n in (6, 2, 2))
+    sinks = rng.standard_normal(HEADS, np.float32) if with_sinks else None
+
+    def run(cuts, threads):
+        tape, outputs = new_tape(isa, threads), []
+        keys, values = np.zeros((2, 3, KV_HEADS, PAGE, 64), np.uint16)
+        for start, stop in zip([0, *cuts], [*cuts, TOKENS], strict=True):
+            span = Span(np.array([start]), np.int32([2, 0, 1]), window)
+            remember(tape, k[start:stop], keys, span)
+            remember(tape, v[start:stop], values, span)
+            outputs.append(attend(tape, q[start:stop], HEADS, keys, values, SIZE, span, 0.3, sinks))
+        tape.run()
+        return np.concatenate(outputs)
+
+    whole = run([], 2)
+    assert relative_errors(whole, reference(q, k, v, window, sinks)).max() < 1e-5
+    assert np.array_equal(whole, run([1, 63, 64, 65, 131], 1))
+    assert np.array_equal(whole, run(range(1, TOKENS), 3))
+
+
+@pytest.mark.parametrize("isa", available_isas())
+def test_float16_conversions_agree_with_numpy(isa):
+    native, halves = Native(isa), np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    wide = np.empty(len(halves), np.float32)
+    native.dequantize("F16", halves, wide)
+    np.testing.assert_array_equal(wide, halves.astype(np.float32))
+    with np.errstate(all="ignore"):
+        floats = np.concatenate([wide, (wide[1:] + wide[:-1]) / 2, wide * 1.0003, wide * 1e3])
+        expected = floats.astype(np.float16)
+    narrow = np.empty(len(floats), np.float16)
+    c_function(native.shared.to_halves, 3)(address_of(floats), address_of(narrow), len(floats))
+    np.testing.assert_array_equal(narrow, expected)

@@ -1,0 +1,113 @@
+"""Small random models, written by the `gguf` package."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf.vocab import bytes_to_unicode
+
+VOCABULARY = 258
+
+
+def random_weights(rng, type, *shape):
+    """Packed weights of any type, about as large as a trained layer's."""
+    rms = shape[-1] ** -0.5
+    block, nbytes = gguf.GGML_QUANT_SIZES[Type[type]]
+    if block == 1:
+        return gguf.quantize(rng.normal(0, rms, shape).astype(np.float32), Type[type])
+    # The package cannot quantise most types, so draw random blocks and keep those of that size.
+    drawn = rng.integers(0, 256, (20_000, nbytes), np.uint8)
+    with np.errstate(all="ignore"):
+        size = np.sqrt(np.mean(np.square(gguf.dequantize(drawn, Type[type])), axis=1))
+    usable = drawn[np.argsort(np.abs(np.log(size / rms + 1e-30)))[:64]]
+    return rng.choice(usable, int(np.prod(shape)) // block).reshape(*shape[:-1], -1)
+
+
+def dequantized(packed, type):
+    return gguf.dequantize(packed, Type[type]).astype(np.float64)
+
+
+def write_gguf(path, architecture, settings, tensors):
+    """`tensors` maps names to float32 arrays, or to (type, packed weights)."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in settings.items():
+        add = {
+            bool: writer.add_bool,
+            int: writer.add_uint32,
+            float: writer.add_float32,
+            str: writer.add_string,
+            list: writer.add_array,
+        }[type(value)]
+        add(f"{architecture}.{key}", value)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list([*bytes_to_unicode().values(), "ĠĠ", "<|endoftext|>"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * 257 + [gguf.TokenType.CONTROL])
+    writer.add_token_merges(["Ġ Ġ"])
+    writer.add_bos_token_id(257)
+    writer.add_eos_token_id(257)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}>")
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tuple):
+            writer.add_tensor(name, tensor[1].view(np.uint8), raw_dtype=Type[tensor[0]])
+        else:
+            writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def qwen3moe(seed=0, layers=3, experts=16, top_k=4, width=256, hidden=256):
+    """Settings and tensors. As in real files, types differ by layer and by projection."""
+    rng = np.random.default_rng(seed)
+
+    def matrix(type, *shape):
+        return type, random_weights(rng, type, *shape)
+
+    def norm(size):
+        return rng.uniform(0.5, 1.5, size).astype(np.float32)
+
+    settings = {
+        "block_count": layers,
+        "context_length": 2048,
+        "embedding_length": width,
+        "feed_forward_length": hidden,
+        "expert_feed_forward_length": hidden,
+        "expert_count": experts,
+        "expert_used_count": top_k,
+        "attention.head_count": 4,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 32,
+        "attention.value_length": 32,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 10000.0,
+    }
+    tensors = {
+        "token_embd.weight": matrix("Q8_0", VOCABULARY, width),
+        "output_norm.weight": norm(width),
+        "output.weight": matrix("Q6_K", VOCABULARY, width),
+    }
+    for layer in range(layers):
+        for name, tensor in {
+            "attn_norm": norm(width),
+            "attn_q": matrix("Q4_K", 128, width),
+            "attn_k": matrix("F16", 64, width),
+            "attn_v": matrix("Q6_K", 64, width),
+            "attn_output": matrix("Q8_0", width, 128),
+            "attn_q_norm": norm(32),
+            "attn_k_norm": norm(32),
+            "ffn_norm": norm(width),
+            "ffn_gate_inp": matrix("F32", experts, width),
+            "ffn_gate_exps": matrix("Q4_K", experts, hidden, width),
+            "ffn_up_exps": matrix("Q4_K", experts, hidden, width),
+            "ffn_down_exps": matrix(("Q6_K", "Q4_K", "BF16")[layer % 3], experts, width, hidden),
+        }.items():
+            tensors[f"blk.{layer}.{name}.weight"] = tensor
+    return settings, tensors
+
+
+def relative_errors(found, expected):
+    """One for each row."""
+    return np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
