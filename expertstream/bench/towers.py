@@ -19,6 +19,7 @@ from expertstream.bench.synthetic import Shape, route, write_towers
 from expertstream.errors import BudgetError, ExpertStreamError, InputError
 from expertstream.notices import notice, warn
 from expertstream.settings import Settings, format_size
+from expertstream.store.policies import PolicyOptions
 
 BUDGET_SHARES = (1 / 2, 1 / 4, 1 / 8)
 DEFAULT_PREFILL = 128
@@ -78,6 +79,7 @@ def measure_towers(
     prefill, decode = prefill or DEFAULT_PREFILL, decode or min(256, max(32, 1024 // shape.layers))
     if prefill + decode > MAX_TOKENS:
         raise InputError(f"--prefill and --decode may add up to {MAX_TOKENS} at most")
+    PolicyOptions(settings.policy)  # refuse a bad name before gigabytes are written
     grouped = replace(settings, stream=False, memory=None, slots=None, slot_bytes=None)
     with _tower_file(shape, scratch, settings.cache_dir) as path:
         workload = Workload(shape, prefill, decode)
@@ -106,7 +108,9 @@ def _streamed_runs(path: Path, workload: Workload, settings: Settings) -> list[R
 
 
 def _warm_up(path: Path, workload: Workload, settings: Settings) -> None:
-    """Load the kernels, so that the first run is not charged with their time and memory."""
+    """Load the kernels and the store's code, so that no run is charged their time and memory."""
+    notice("warming up")
+    settings = replace(settings, stream=True, slots=3 * workload.shape.routed)
     with expertstream.open_experts(path, settings=settings) as experts:
         for tokens in (1, min(workload.prefill, 16)):
             experts(*next(workload.calls(0, tokens)))

@@ -45,6 +45,12 @@ def test_too_little_disk_is_found_before_writing(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_bad_policy_is_found_before_writing(tmp_path, monkeypatch):
+    monkeypatch.delattr(towers, "write_towers")
+    with pytest.raises(ExpertStreamError, match="psychic"):
+        towers.measure_towers(SMALL, Settings(policy="psychic"), tmp_path)
+
+
 def test_a_scratch_folder_that_is_missing(tmp_path):
     with pytest.raises(ExpertStreamError, match=r"cannot write towers to .*absent"):
         towers.measure_towers(SMALL, Settings(), tmp_path / "absent")
