@@ -76,7 +76,7 @@ def measure_towers(
     decode: int | None = None,
 ) -> TowersResult:
     # Deep towers get fewer tokens, so that a run's work stays about the same.
-    prefill, decode = prefill or DEFAULT_PREFILL, decode or min(256, max(32, 1024 // shape.layers))
+    prefill, decode = prefill or DEFAULT_PREFILL, decode or min(96, max(32, 384 // shape.layers))
     if prefill + decode > MAX_TOKENS:
         raise InputError(f"--prefill and --decode may add up to {MAX_TOKENS} at most")
     PolicyOptions(settings.policy)  # refuse a bad name before gigabytes are written
