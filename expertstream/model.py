@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as SequenceOf
 from contextlib import ExitStack
+from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +13,15 @@ import numpy as np
 
 from expertstream import text
 from expertstream.checkpoint import open_checkpoint
-from expertstream.errors import InputError, UnsupportedError
+from expertstream.errors import ContextFullError, InputError, UnsupportedError
 from expertstream.handle import Handle
-from expertstream.runtime.engine import Engine, PromptProgress
-from expertstream.settings import resolve
+from expertstream.runtime.answer import Answer
+from expertstream.runtime.backend import Backend, PromptProgress
+from expertstream.runtime.engine import Engine
+from expertstream.settings import resolve, variable
+from expertstream.text import thinking
+
+Messages = SequenceOf[Mapping[str, Any]]
 
 
 def load(source: str | os.PathLike[str], **knobs: Any) -> "Model":
@@ -30,9 +36,9 @@ def load(source: str | os.PathLike[str], **knobs: Any) -> "Model":
 
 
 class Sequence:
-    """Tokens fed so far. A model may have any number; they take turns with its one cache."""
+    """Tokens fed so far. A model may have any number; they share its one cache."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Backend) -> None:
         self._engine = engine
         self._tokens: list[int] = []
 
@@ -45,8 +51,9 @@ class Sequence:
 
         `progress(done, total)` is called often, and may raise to cancel.
         """
-        ids = _checked_ids(tokens, self._engine.decoder.vocabulary_size)
+        ids = _checked_ids(tokens, self._engine.vocabulary_size)
         with self._engine.runtime:
+            _check_room(len(self._tokens) + len(ids), self._engine.context)
             logits = self._engine.logits(self._tokens, ids, progress)
             self._tokens += ids
         return logits
@@ -67,21 +74,49 @@ def _checked_ids(tokens: Iterable[int], vocabulary_size: int) -> list[int]:
     return ids
 
 
+def _check_room(tokens: int, context: int) -> None:
+    if tokens > context:
+        raise ContextFullError(
+            f"{tokens} tokens do not fit the context of {context}. "
+            f"Give fewer, or raise {variable('context')}."
+        )
+
+
+def _sampling(options: Mapping[str, Any]) -> text.Sampling:
+    known = [field.name for field in fields(text.Sampling)]
+    if unknown := options.keys() - known:
+        raise InputError(
+            f"there is no option {min(unknown)!r}; the options are max_tokens, stop, logprobs, "
+            f"special, progress, {', '.join(known)}"
+        )
+    return text.Sampling(**{name: value for name, value in options.items() if value is not None})
+
+
+def _with_system(messages: Messages, system: str | None) -> Messages:
+    if system is None or not isinstance(messages, list | tuple) or not messages:
+        return messages  # the template refuses what is not a conversation
+    if not isinstance(system, str):
+        raise InputError(f"system must be a str, not {type(system).__name__}")
+    if isinstance(messages[0], Mapping) and messages[0].get("role") == "system":
+        raise InputError("give the system prompt either as `system` or as a message, not as both")
+    return [{"role": "system", "content": system}, *messages]
+
+
 class Model(Handle):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Backend) -> None:
         self._engine, self._runtime = engine, engine.runtime
         self.name = engine.checkpoint.name
-        self.context = engine.runtime.plan.context
-        self.vocabulary_size = engine.decoder.vocabulary_size
+        self.context = engine.context
+        self.vocabulary_size = engine.vocabulary_size
 
     @cached_property
-    def _tokenizer(self) -> text.Tokenizer:
+    def tokenizer(self) -> text.Tokenizer:
         with self._runtime:
             return text.load_tokenizer(self._engine.checkpoint)
 
     @cached_property
-    def _template(self) -> text.ChatTemplate:
-        template = text.load_chat_template(self._engine.checkpoint, self._tokenizer)
+    def chat_template(self) -> text.ChatTemplate:
+        template = text.load_chat_template(self._engine.checkpoint, self.tokenizer)
         if template is None:
             raise UnsupportedError(
                 f"{self.name} has no chat template. Give it plain text, by --raw or generate()."
@@ -89,10 +124,10 @@ class Model(Handle):
         return template
 
     def tokenize(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text)
+        return self.tokenizer.encode(text)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
-        return self._tokenizer.decode(list(tokens))
+        return self.tokenizer.decode(tokens)
 
     def sequence(self) -> Sequence:
         with self._runtime:
@@ -103,22 +138,53 @@ class Model(Handle):
         prompt: str | SequenceOf[int],
         *,
         max_tokens: int | None = None,
-        stop: SequenceOf[str] = (),
+        stop: SequenceOf[str] | None = None,
+        logprobs: int | None = None,
+        special: bool = False,
+        progress: PromptProgress | None = None,
         **sampling: Any,
-    ) -> text.Generation:
-        """Continue a text, piece by piece. `sampling` is temperature, top_k, top_p, min_p, seed."""
+    ) -> Answer:
+        """Continue a text, piece by piece. `sampling` has the fields of `text.Sampling`.
+
+        `progress(done, total)` is called often during the prompt, and may raise to cancel.
+        """
+        if progress is not None and not callable(progress):
+            raise InputError("progress must be a function of (done, total)")
         ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
         ids = _checked_ids(ids, self.vocabulary_size)
-        return text.generate(
-            self.sequence().feed,
-            self._tokenizer,
+        _check_room(len(ids), self.context)
+        return Answer(
+            self._engine,
+            self.tokenizer,
             ids,
-            sampling=text.Sampling(**sampling),
+            progress,
+            sampling=_sampling(sampling),
             max_tokens=max_tokens,
             room=self.context - len(ids),
-            stop=stop,
+            stop=() if stop is None else stop,
+            logprobs=logprobs,
+            special=special,
         )
 
-    def chat(self, messages: SequenceOf[Mapping[str, Any]], **options: Any) -> text.Generation:
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        tools: Messages | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Answer:
         """Answer a conversation, through the chat template. Options are as in `generate`."""
-        return self.generate(self._template.encode(messages), **options)
+        template = self.chat_template
+        if tools is not None and not (
+            isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
+        ):
+            raise InputError('tools must be a list such as [{"type": "function", "function": ...}]')
+        arguments = thinking.template_arguments(
+            template.source, template_arguments, reasoning_effort, enable_thinking
+        )
+        prompt = template.encode(_with_system(messages, system), tools=tools or None, **arguments)
+        return self.generate(prompt, **options)

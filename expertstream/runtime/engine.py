@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from expertstream.checkpoint import Checkpoint, find_towers
-from expertstream.errors import CheckpointError, ContextFullError
+from expertstream.errors import CheckpointError
 from expertstream.models.architectures import build_decoder, expert_activation
 from expertstream.models.forward import ALL_FINITE, Pass
+from expertstream.runtime.backend import PromptProgress
 from expertstream.runtime.plan import Needs
 from expertstream.runtime.runtime import Runtime
-from expertstream.settings import Settings, variable
+from expertstream.settings import Settings
 from expertstream.text import tokenizer_memory_estimate
-
-PromptProgress = Callable[[int, int], object]  # tokens done so far, and tokens to compute
 
 
 class Engine:
@@ -27,6 +26,7 @@ class Engine:
         """Lay the model out from its headers. It cannot run until `load`."""
         self.checkpoint, towers = checkpoint, find_towers(checkpoint)
         self.decoder = build_decoder(checkpoint, towers)
+        self.vocabulary_size, self.context = self.decoder.vocabulary_size, 0
         source = self.decoder.source
         self.cache, self._weights = source.cache, source.weights
         self.runtime = Runtime(towers, expert_activation(checkpoint), settings, checkpoint.files)
@@ -60,7 +60,8 @@ class Engine:
 
     def load(self) -> None:
         self.runtime.open(self.needs())
-        self.cache.allocate(self.runtime.plan.context, self.runtime.plan.batch)
+        self.context = self.runtime.plan.context
+        self.cache.allocate(self.context, self.runtime.plan.batch)
         self._weights.load(self.runtime.processor.native)
         for looks_ahead in (False, True) if self.runtime.store else (False,):
             self._one_token[looks_ahead] = self._record(1, looks_ahead)
@@ -75,16 +76,13 @@ class Engine:
     ) -> np.ndarray:
         """The logits after `before + new`. Ids are in range, and `new` is not empty."""
         plan = self.runtime.plan
-        if len(before) + len(new) > plan.context:
-            raise ContextFullError(
-                f"{len(before) + len(new)} tokens do not fit the context of {plan.context}. "
-                f"Give fewer, or raise {variable('context')}."
-            )
         with self.runtime:
             if before != self._held:
                 tokens = [*before, *new]
                 self._rewind(tokens)
                 new = tokens[len(self._held) :]
+            if progress:
+                progress(0, len(new))
             batches = -(-len(new) // plan.batch)
             size = -(-len(new) // batches)  # even batches: a short last one would read as much
             for done in range(0, len(new), size):
@@ -92,6 +90,9 @@ class Engine:
                 report = progress and functools.partial(_report, progress, done, batch, new)
                 logits = self._advance(batch, len(new) > 1, report)
             return logits
+
+    def end_answer(self, tokens: list[int]) -> None:
+        pass
 
     def _rewind(self, tokens: list[int]) -> None:
         """Keep what the cache has of these tokens, short of the last, whose logits are wanted."""

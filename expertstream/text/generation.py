@@ -17,6 +17,7 @@ from expertstream.text.sampling import (
 from expertstream.text.tokenizer import Tokenizer
 
 Feed = Callable[[list[int]], np.ndarray]
+_TAIL_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -67,21 +68,50 @@ class Generation:
         prompt: list[int],
         *,
         sampling: Sampling,
-        limit: int,
-        stop: Sequence[str],
-        logprobs: int | None,
-        special: bool,
+        max_tokens: int | None,
+        room: int,
+        stop: Sequence[str] = (),
+        logprobs: int | None = None,
+        special: bool = False,
     ) -> None:
+        """Arguments are checked now; nothing is fed until the answer is read.
+
+        `feed` appends tokens to the model's sequence and returns the logits after the last. `room`
+        is the number of tokens that the context holds after the prompt. `logprobs` asks for each
+        token's log-probability, with that many of the likeliest. `special` spells out control
+        tokens, except the one that ends the answer.
+        """
+        if len(prompt) == 0:
+            raise InputError("the prompt is empty; give at least one token")
+        if room < 0:
+            raise ContextFullError(
+                f"the prompt is {-room} tokens too long for the context; "
+                "shorten it, or open the model with a larger context"
+            )
+        for name, value in (("max_tokens", max_tokens), ("logprobs", logprobs)):
+            if value is not None:
+                check_whole_number(name, value)
+        stops = [stop] if isinstance(stop, str) else stop
+        if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+            raise InputError(f"stop must be a list of strings that are not empty, not {stop!r}")
+        sampling.check_vocabulary(tokenizer.vocabulary_size)
+
+        limit = room if max_tokens is None else min(max_tokens, room)
+        self.prompt_tokens = list(prompt)
         self.tokens: list[int] = []
         self.finish_reason: Literal["stop", "length"] | None = None if limit else "length"
         self._feed = feed if limit else None
         self._tokenizer = tokenizer
-        self._prompt = prompt
         self._sampler = Sampler(sampling)
         self._limit = limit
-        self._stops = _StopStrings(stop)
+        self._stops = _StopStrings(tuple(stops))
         self._logprobs = logprobs
         self._stream = tokenizer.stream(special)
+
+    @property
+    def prompt_text_tail(self) -> str:
+        """How the prompt ends, controls spelled out: a template may have opened a block there."""
+        return self._tokenizer.decode(self.prompt_tokens[-_TAIL_TOKENS:], special=True)
 
     def __iter__(self) -> Self:
         return self
@@ -113,7 +143,7 @@ class Generation:
 
     def _advance(self, feed: Feed) -> Piece:
         # Models pad their output with rows that stand for no token.
-        logits = feed(self.tokens[-1:] or self._prompt)[: self._tokenizer.vocabulary_size]
+        logits = feed(self.tokens[-1:] or self.prompt_tokens)[: self._tokenizer.vocabulary_size]
         token = self._sampler.pick(logits)
         self.tokens.append(token)
 
@@ -129,48 +159,3 @@ class Generation:
             return Piece(token, text)
         values = log_probabilities(logits)
         return Piece(token, text, float(values[token]), tuple(ranked(values, self._logprobs)))
-
-
-def generate(
-    feed: Feed,
-    tokenizer: Tokenizer,
-    prompt: list[int],
-    *,
-    sampling: Sampling,
-    max_tokens: int | None,
-    room: int,
-    stop: Sequence[str] = (),
-    logprobs: int | None = None,
-    special: bool = False,
-) -> Generation:
-    """Continue `prompt`. Arguments are checked now; nothing is fed until the result is read.
-
-    `feed` appends tokens to the model's sequence and returns the logits after the last. `room` is
-    the number of tokens that the context holds after the prompt. `logprobs` asks for each token's
-    log-probability, with that many of the likeliest. `special` spells out control tokens, except
-    the one that ends the answer.
-    """
-    if len(prompt) == 0:
-        raise InputError("the prompt is empty; give at least one token")
-    if room < 0:
-        raise ContextFullError(
-            f"the prompt is {-room} tokens too long for the context; "
-            "shorten it, or open the model with a larger context"
-        )
-    for name, value in (("max_tokens", max_tokens), ("logprobs", logprobs)):
-        if value is not None:
-            check_whole_number(name, value)
-    stops = [stop] if isinstance(stop, str) else stop
-    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
-        raise InputError(f"stop must be a list of strings that are not empty, not {stop!r}")
-    sampling.check_vocabulary(tokenizer.vocabulary_size)
-    return Generation(
-        feed,
-        tokenizer,
-        list(prompt),
-        sampling=sampling,
-        limit=room if max_tokens is None else min(max_tokens, room),
-        stop=tuple(stops),
-        logprobs=logprobs,
-        special=special,
-    )

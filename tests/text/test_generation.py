@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from expertstream.errors import ContextFullError, InputError, ReadError
-from expertstream.text import Sampling, generate
+from expertstream.text import Generation, Sampling
 
 PROMPT = [10, 11]
 
@@ -23,7 +23,7 @@ def scripted(tokenizer):
             return logits
 
         defaults = {"sampling": Sampling(temperature=0), "max_tokens": None, "room": 99}
-        return generate(feed, tokenizer, prompt, **defaults | arguments), fed
+        return Generation(feed, tokenizer, prompt, **defaults | arguments), fed
 
     return start
 
