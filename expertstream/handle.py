@@ -1,5 +1,7 @@
 """What `Model` and `Experts` have in common: the figures of their store, and closing."""
 
+import os
+from pathlib import Path
 from typing import Self
 
 from expertstream.runtime.runtime import Runtime
@@ -32,6 +34,19 @@ class Handle:
     def resize(self, memory: int | str | None = None, *, slots: int | None = None) -> None:
         """Resize the store to a size such as "2G", or to so many slots, within the budget."""
         self._runtime.resize(memory, slots)
+
+    def begin_request(self) -> None:
+        """Mark the start of a request in the trace. `generate` and `chat` do this themselves."""
+        self._runtime.begin_request()
+
+    def save_profile(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Save which experts have been in demand. With `profile=` set, closing does this too."""
+        with self._runtime:
+            self._runtime.journal.save_profile(None if path is None else Path(path))
+
+    def wait_until_warm(self, timeout: float | None = None) -> bool:
+        """Wait for the store to be filled from its profile. False if the seconds run out first."""
+        return not self._runtime.warmer or self._runtime.warmer.wait(timeout)
 
     def close(self) -> None:
         """Give back threads, descriptors and memory. A second call does nothing."""

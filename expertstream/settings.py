@@ -80,6 +80,15 @@ def _count(least: int, most: int | None = None) -> Kind:
     return Kind("N", expected, lambda text: _within(int(text), least, most))
 
 
+def _number(least: float, most: float) -> Kind:
+    def parse(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise ValueError(text)
+        return float(text)
+
+    return Kind("X", f"a number from {least:g} to {most:g}", parse)
+
+
 def _choice(*names: str) -> Kind:
     return Kind("NAME", f"one of {', '.join(names)}", lambda t: names[names.index(t.lower())])
 
@@ -127,6 +136,7 @@ SIZE = Kind(
 )
 NAME = Kind("NAME", "a name", str.lower)
 FOLDER = Kind("DIR", "the path of a folder", _folder)
+FILE = Kind("FILE", "the path of a file", _folder)
 SWITCH = Kind("on|off", "on or off", _switch, _on_or_off)
 AUTO_SWITCH = Kind("auto|on|off", "auto, on or off", _switch_or_auto, _on_or_off)
 STREAM_SWITCH = Kind("auto|on|off", "auto, on or off", _stream_switch, _on_or_off)
@@ -193,6 +203,25 @@ class Settings:
     )
     # The store checks this name, so that a new policy is declared in one place.
     policy: str = _knob(NAME, "Eviction policy.", "nextuse")
+    keep: int | None = _knob(
+        _count(0, 65_535),
+        "Experts per layer that static, hybrid and adaptive keep.",
+        unset="as many as fit; half for hybrid",
+    )
+    adapt_decay: float = _knob(
+        _number(0.001, 1), "What a round leaves of a count, in adaptive and lfu.", 0.985
+    )
+    adapt_margin: float = _knob(
+        _number(0, 100_000), "The lead in uses that a candidate needs, in adaptive.", 1.0
+    )
+    adapt_interval: int = _knob(
+        _count(0, 1_000_000), "Tokens per round of adaptation; 0 turns it off.", 1
+    )
+    adapt_swaps: int = _knob(_count(0, 65_535), "Most swaps per layer and round, in adaptive.", 2)
+    profile: Path | None = _knob(  # noqa: RUF009
+        FILE, "Warm the store from this file, and save what it learns there.", unset="none"
+    )
+    trace: Path | None = _knob(FILE, "Record the routing in this file.", unset="none")  # noqa: RUF009
     io: str = _knob(
         _choice("auto", "direct", "buffered", "mmap"),
         "How slots are filled: auto, direct, buffered or mmap.",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from expertstream.cli import bench, env, run
+from expertstream.cli import analyze, bench, env, run, simulate, trace
 from expertstream.cli.output import tell
 from expertstream.errors import ExpertStreamError
 
@@ -26,6 +26,9 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(bench.bench)
 app.command()(env.env)
+app.command()(trace.trace)
+app.command()(analyze.analyze)
+app.command()(simulate.simulate)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

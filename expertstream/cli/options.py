@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +17,14 @@ ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing more.")]
 
 
-def with_knobs(command: Callable[..., None]) -> Callable[..., None]:
+Command = Callable[..., None]
+
+
+def with_some_knobs(*names: str) -> Callable[[Command], Command]:
+    return functools.partial(with_knobs, names=names)
+
+
+def with_knobs(command: Command, names: Collection[str] = KNOBS.keys()) -> Command:
     """Give a command a flag for every knob. It gets those that were set as `knobs`.
 
     They stay text, so that flags and variables go through the same parser, in the library.
@@ -25,11 +32,11 @@ def with_knobs(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        flags = {name: arguments.pop(name) for name in KNOBS}
+        flags = {name: arguments.pop(name) for name in names}
         command(**arguments, knobs={name: v for name, v in flags.items() if v is not None})
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "knobs"]
-    parameters = [*own, *map(_flag, KNOBS.values())]
+    parameters = [*own, *(_flag(KNOBS[name]) for name in names)]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
     return wrapper

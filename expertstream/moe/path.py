@@ -20,6 +20,7 @@ class Path(ABC):
 
     name: str
     looks_ahead = False  # whether the next decoded token should guess each layer's experts early
+    listener: Callable[[int, I32x2], None] | None = None  # told of each layer's routing
 
     def __init__(self, layers: Mapping[int, LayerTowers], activation: Activation) -> None:
         self.layers, self.activation = layers, activation
@@ -32,6 +33,8 @@ class Path(ABC):
         """Record a layer's experts. What is recorded before `Finish` runs while they load."""
         job = Job(tape, self.layers[layer], self.activation, self._slices(layer), x, ids)
         self._record_start(tape, layer, job)
+        if listener := self.listener:
+            tape.add_python(lambda: listener(layer, ids))
 
         def finish(weights: F32x2) -> F32x2:
             self._record_compute(tape, layer, job)

@@ -14,9 +14,6 @@ from expertstream.moe.path import Path
 from expertstream.settings import Settings
 from expertstream.store.store import OpenStep, Store
 
-# Two waves are pinned at a time. Small ones keep the disk busy, and leave the store to decode.
-WAVE_EXPERTS = 8
-
 
 class Streamed(Path):
     name = "streamed"
@@ -64,9 +61,7 @@ class Streamed(Path):
             return
         experts = experts.copy()
         table.order(layer, experts)
-        room = table.wave_size(layer)
-        self._open_at_once = 2 if self._overlap and room > 1 else 1
-        size = min(WAVE_EXPERTS, room // self._open_at_once)
+        size, self._open_at_once = table.plan_waves(layer, self._overlap)
         self._waves.extend(experts[start : start + size] for start in range(0, len(experts), size))
         self._open_waves(layer, job)
 

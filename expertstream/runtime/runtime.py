@@ -18,6 +18,7 @@ from expertstream.moe.grouped import Grouped
 from expertstream.moe.path import Path, Rehearsal
 from expertstream.moe.streamed import Streamed
 from expertstream.notices import notice, warn
+from expertstream.runtime.journal import Journal
 from expertstream.runtime.plan import Needs, Plan, make_plan, with_store
 from expertstream.runtime.pressure import Pressure
 from expertstream.settings import Settings, format_size, resolve
@@ -26,6 +27,7 @@ from expertstream.store.counters import Counters
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.store import Store
 from expertstream.store.table import Table
+from expertstream.store.warming import Warmer
 
 Progress = Callable[[float], object]
 _REHEARSAL_BYTES = 1 << 40  # addresses only
@@ -40,6 +42,8 @@ class Runtime:
 
     plan: Plan
     scratch: Region
+    journal: Journal
+    warmer: Warmer | None = None
 
     def __init__(
         self,
@@ -48,7 +52,7 @@ class Runtime:
         settings: Settings,
         files: list[ModelFile] | None = None,
     ) -> None:
-        self.settings, self._policy = settings, PolicyOptions(settings.policy)
+        self.settings, self._policy = settings, PolicyOptions.of(settings)
         self._files = files or tower_files(layers)
         self.path: Path = Rehearsal(layers, activation)
         self.store: Store | None = None
@@ -74,13 +78,15 @@ class Runtime:
 
     def open(self, needs: Needs) -> None:
         self._needs, self.plan = needs, self.make_plan(needs)
+        self.journal = Journal(needs, self.settings)
+        prior = self.journal.prior
         for line in self.plan.notices:
             notice(line)
         self.scratch = Region(self.plan.scratch_bytes)
         self.resources.callback(self.scratch.discard)
         layers, activation, layout = self.path.layers, self.path.activation, self.plan.layout
         if layout:
-            self.store = Store(list(layers.values()), layout, self._policy, self.settings.io)
+            self.store = Store(list(layers.values()), layout, self._policy, self.settings.io, prior)
             self.path = Streamed(layers, activation, self.store, self.processor, self.settings)
             self.processor.pool.spin(patiently=self.store.reader.method == "direct")
             self._pressure = Pressure()
@@ -89,6 +95,12 @@ class Runtime:
         else:
             self.path = Grouped(layers, activation)
         self.resources.callback(self.path.close)
+        if self.journal.open(self.plan, self.store):
+            self.path.listener = self.journal.routed
+        self.resources.callback(self.journal.close)
+        if self.store and prior is not None:
+            self.warmer = Warmer(self.store, self._lock, prior)
+            self.resources.callback(self.warmer.stop)
         _open_runtimes.add(self)
 
     @property
@@ -106,6 +118,11 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
 
+    def begin_request(self) -> None:
+        """Mark, in the trace, that the passes to come serve a new request."""
+        with self:
+            self.journal.begin_request()
+
     def run(
         self, choose: Callable[[], Tape], prompt: bool, progress: Progress | None = None
     ) -> None:
@@ -113,6 +130,7 @@ class Runtime:
         start = time.perf_counter_ns()
         self._check_files()
         try:
+            self.journal.begin_pass(prompt)
             self.path.begin_pass(prompt)
             choose().run(progress)
         except BaseException:
@@ -122,6 +140,7 @@ class Runtime:
             self._busy_ns += time.perf_counter_ns() - start
         self._check_files()  # a result that may mix two versions of the file is never given out
         self.passes += 1
+        self.journal.end_pass(time.perf_counter_ns() - start)
         if self.store:
             if self.settings.stats_every and self.passes % self.settings.stats_every == 0:
                 notice(self.stats.line())
@@ -155,6 +174,7 @@ class Runtime:
         assert resized.layout
         store.resize(resized.layout)
         self.plan = resized
+        self.journal.resized()
 
     def _give_back(self, store: Store, shortfall: int) -> None:
         before = arena_bytes(store.table.layout)

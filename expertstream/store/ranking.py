@@ -20,12 +20,16 @@ MAX_IDS = 1 << 15
 # Policies keep |worth + bias| below this. The table uses what lies beyond.
 MAX_WORTH = 1e15
 
+# The worth of an expert that is not admitted: its slots are freed as soon as its step ends, so all
+# such misses pass through the same few slots.
+PASSING = -MAX_WORTH / 2
+
 # Entries of `Ranking.facts`.
 NOW = 0  # the number of the batch's last token, counted over the table's life
 PROMPT = 1  # whether the batch is part of a prompt
 CAPACITY = 2  # whole experts that the slots hold
 LAST_LAYER = 3  # the layer observed last
-STALE = 4  # set by a policy that has rewritten other layers' rows too
+KEPT = 4  # set by a policy: how much of the capacity a prompt's waves should leave alone
 
 
 class Ranking(NamedTuple):
@@ -33,10 +37,13 @@ class Ranking(NamedTuple):
     worth: F64x2  # [layer, expert]
     bias: F64x1  # [layer]
     facts: I64x1
+    prior: F64x2  # [layer, expert]: the chance per token, from a profile; else all zero
+    last_price: F64x1  # [1]: the worth + bias of the latest victim
 
 
-def new_ranking(layers: int, experts: int) -> Ranking:
+def new_ranking(layers: int, experts: int, prior: F64x2 | None = None) -> Ranking:
+    prior = np.zeros((layers, experts)) if prior is None else np.array(prior, np.float64)
     facts = np.zeros(5, np.int64)
     facts[LAST_LAYER] = layers
     ids = np.zeros(max(MAX_IDS, experts), np.int32)
-    return Ranking(ids, np.zeros((layers, experts)), np.zeros(layers), facts)
+    return Ranking(ids, prior - 1.0, np.zeros(layers), facts, prior, np.zeros(1))

@@ -7,7 +7,7 @@ import numpy as np
 
 from expertstream.checkpoint import LayerTowers, tower_files
 from expertstream.errors import ReadError
-from expertstream.kernels.jit import I32x1, I64x2, address_of
+from expertstream.kernels.jit import F64x2, I32x1, I64x2, address_of
 from expertstream.store.arena import SECTOR, Arena
 from expertstream.store.disks import release_around
 from expertstream.store.layout import Layout
@@ -36,10 +36,15 @@ class Store:
     """
 
     def __init__(
-        self, layers: Sequence[LayerTowers], layout: Layout, policy: PolicyOptions, io: str
+        self,
+        layers: Sequence[LayerTowers],
+        layout: Layout,
+        policy: PolicyOptions,
+        io: str,
+        prior: F64x2 | None = None,
     ) -> None:
         self.layers = layers
-        self.table = Table(layout, policy)
+        self.table = Table(layout, policy, prior)
         self.reader = Reader(io, tower_files(dict(enumerate(layers))))
         self.arena = Arena(layout)
         self.waited_ns = 0
@@ -98,6 +103,9 @@ class Store:
     def wait_for_a_read(self) -> None:
         self._collect(wait=True)
 
+    def poll(self) -> None:
+        self._collect(wait=False)
+
     def close_step(self, opened: OpenStep) -> None:
         towers = self.layers[opened.step.layer].towers
         self.table.release(opened.step)
@@ -105,9 +113,9 @@ class Store:
         for expert, part in opened.mapped:
             release_around(*towers[part].places[expert], towers[part].slice_bytes)
 
-    def prefetch(self, layer: int, experts: I32x1, limit: int) -> int:
+    def prefetch(self, layer: int, experts: I32x1, limit: int, guess: bool = True) -> int:
         """Start reading at most `limit` absent slices of these experts. Returns how many."""
-        towers, reads = self.layers[layer].towers, self.table.prefetch(layer, experts, limit)
+        towers, reads = self.layers[layer].towers, self.table.prefetch(layer, experts, limit, guess)
         for expert, part, slot in reads.tolist():
             file, offset = towers[part].places[expert]
             self.reader.add(slot, self.arena.address(slot), file, offset, towers[part].slice_bytes)

@@ -11,18 +11,20 @@ It knows no bytes and no files, so the runtime and the simulator run this same c
 A table is not thread-safe: its owner makes one call at a time.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 
 from expertstream.errors import InputError
-from expertstream.kernels.jit import Call, I32x1, I32x2
+from expertstream.kernels.jit import Call, F64x2, I32x1, I32x2
 from expertstream.store import table_kernels as kernels
 from expertstream.store.counters import Counters
 from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
 from expertstream.store.policies import PolicyOptions
-from expertstream.store.ranking import CAPACITY, PROMPT, new_ranking
+from expertstream.store.ranking import CAPACITY, KEPT, PROMPT, Ranking, new_ranking
 from expertstream.store.table_kernels import (
     ABSENT,
     EXHAUSTED,
@@ -33,11 +35,13 @@ from expertstream.store.table_kernels import (
     REFUSED,
     State,
     StepBuffers,
+    Usage,
 )
 
 __all__ = ["ABSENT", "EXHAUSTED", "HIT", "LOADING", "MISS", "PolicyOptions", "Step", "Table"]
 
 OPEN_STEPS = 2  # the next wave loads while this one computes
+WAVE_EXPERTS = 8  # small waves keep the disk busy, and leave the store to what decode needs
 
 
 @dataclass(slots=True, eq=False)
@@ -51,36 +55,53 @@ class Step:
     pending: int  # slices that are MISS, LOADING or EXHAUSTED
 
 
+class Calls(NamedTuple):
+    """The bound kernels behind the methods, for compiled callers. A resize replaces them."""
+
+    observe: Call
+    acquire: list[Call]  # one for each of `Table.buffers`
+    release: list[Call]
+    finish: Call
+    prefetch: Call
+    warm: Call
+    blocked: Call
+
+
 class Table:
-    def __init__(self, layout: Layout, policy: PolicyOptions | None = None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        policy: PolicyOptions | Callable[[Ranking], Call] | None = None,
+        prior: F64x2 | None = None,
+    ) -> None:
+        """`prior[layer, expert]` is a profile's chance per token, from which the policy starts."""
         self.layout = layout
-        self.policy = policy or PolicyOptions()
         experts, parts = layout.experts, layout.parts
-        self.ranking = new_ranking(layout.layers, experts)
+        self.ranking = new_ranking(layout.layers, experts, prior)
+        self.usage = new_usage(layout.layers, experts)
         self.state = _empty_state(layout)
         self._steps: list[Step | None] = [None] * OPEN_STEPS
-        self._buffers = [
+        self.buffers = [
             StepBuffers(_zeros(experts), _zeros(experts, parts), _zeros(experts, parts))
             for _ in range(OPEN_STEPS)
         ]
         self._asked = _zeros(experts)
         self._reads = _zeros(experts * parts, 3)
         self._count_capacity()
-        self._update = self._bind_policy()
+        self._update = _bind_policy(self.ranking, policy or PolicyOptions())
         self._bind()
-
-    def _bind_policy(self) -> Call:
-        module = import_module(f"expertstream.store.policies.{self.policy.name}")
-        return module.bind(self.ranking, self.policy)
 
     def _bind(self) -> None:
         state, ranking, update = self.state, self.ranking, self._update
-        self._observe = kernels.observe.bind(state, ranking, update.address, update.frame_address)
-        self._acquire = [kernels.acquire.bind(state, ranking, step) for step in self._buffers]
-        self._release = [kernels.release.bind(state, step.experts) for step in self._buffers]
-        self._finish = kernels.finish.bind(state)
-        self._prefetch = kernels.prefetch.bind(state, ranking, self._asked, self._reads)
-        self._blocked = kernels.blocked.bind(state, self._asked)
+        self.calls = Calls(
+            kernels.observe.bind(state, ranking, self.usage, update.address, update.frame_address),
+            [kernels.acquire.bind(state, ranking, step) for step in self.buffers],
+            [kernels.release.bind(state, ranking.worth, step.experts) for step in self.buffers],
+            kernels.finish.bind(state),
+            kernels.prefetch.bind(state, ranking, self._asked, self._reads, True),
+            kernels.prefetch.bind(state, ranking, self._asked, self._reads, False),
+            kernels.blocked.bind(state, self._asked),
+        )
 
     def _count_capacity(self) -> None:
         slices = sum(map(len, self.layout.slice_bytes))
@@ -105,7 +126,7 @@ class Table:
             ids = ids[-tokens:]
         shown[: ids.size] = ids.ravel()
         self.ranking.facts[PROMPT] = prompt
-        self._checked(self._observe(layer, tokens, k), layer)
+        self._checked(self.calls.observe(layer, tokens, k), layer)
 
     def order(self, layer: int, experts: I32x1) -> None:
         """Sort a prompt's distinct experts, in place, into the order in which to run them.
@@ -116,26 +137,37 @@ class Table:
         experts[:] = experts[np.lexsort((self.ranking.worth[layer, experts], absent))]
 
     def wave_size(self, layer: int) -> int:
-        """How many experts can be pinned at once without exhaustion; 1 even if none can."""
+        """How many experts can be pinned at once without exhaustion; 1 even if none can.
+
+        A policy that keeps a chosen set lowers this, so that a prompt does not displace the set.
+        """
         pools = self.state.pool[layer].tolist()
         fits = (self.layout.pools[p].slots // pools.count(p) for p in pools if p != NONE)
-        return max(1, min(self.layout.experts, *fits))
+        facts = self.ranking.facts
+        loose = int(facts[CAPACITY] - facts[KEPT]) if facts[KEPT] else self.layout.experts
+        return max(1, min(self.layout.experts, loose, *fits))
+
+    def plan_waves(self, layer: int, overlap: bool = True) -> tuple[int, int]:
+        """How to cut up a prompt's experts: so many to a step, and so many steps open at once."""
+        room = self.wave_size(layer)
+        depth = OPEN_STEPS if overlap and room > 1 else 1
+        return min(WAVE_EXPERTS, room // depth), depth
 
     def blocked(self, layer: int, experts: I32x1) -> bool:
         """Whether this step would lack slots that reads hold, so that waiting for them helps."""
         if not self.loading:
             return False
         self._asked[: len(experts)] = experts
-        return bool(self._checked(self._blocked(layer, len(experts)), layer))
+        return bool(self._checked(self.calls.blocked(layer, len(experts)), layer))
 
     def acquire(self, layer: int, experts: I32x1) -> Step:
         """Open a step over distinct experts. The caller fills every slot whose state is MISS."""
         if None not in self._steps:
             raise RuntimeError(f"only {OPEN_STEPS} steps can be open at once")
         lane, count = self._steps.index(None), len(experts)
-        asked, slots, states = self._buffers[lane]
+        asked, slots, states = self.buffers[lane]
         asked[:count] = experts
-        pending = self._checked(self._acquire[lane](layer, count), layer)
+        pending = self._checked(self.calls.acquire[lane](layer, count), layer)
         step = self._steps[lane] = Step(
             layer, asked[:count], slots[:count], states[:count], pending
         )
@@ -145,17 +177,17 @@ class Table:
         """Drop a step's pins. A second call does nothing."""
         if step in self._steps:
             lane = self._steps.index(step)
-            self._release[lane](step.layer, len(step.experts))
+            self.calls.release[lane](step.layer, len(step.experts))
             self._steps[lane] = None
 
     def filled(self, slot: int) -> None:
         """The slot's read is complete."""
-        if self._finish(int(slot), 1) == REFUSED:
+        if self.calls.finish(int(slot), 1) == REFUSED:
             raise RuntimeError(f"slot {slot} is not being filled")
 
     def failed(self, slot: int) -> None:
         """The slot's read failed or was cancelled. It is free as soon as no step pins it."""
-        if self._finish(int(slot), 0) == REFUSED:
+        if self.calls.finish(int(slot), 0) == REFUSED:
             raise RuntimeError(f"slot {slot} is not being filled")
 
     def abandon(self) -> None:
@@ -165,13 +197,15 @@ class Table:
         for slot in self.state.slot[self.state.flags & kernels.FILLING != 0]:
             self.failed(slot)
 
-    def prefetch(self, layer: int, experts: I32x1, limit: int) -> I32x2:
+    def prefetch(self, layer: int, experts: I32x1, limit: int, guess: bool = True) -> I32x2:
         """Reserve slots for at most `limit` absent slices of these experts, best guess first.
 
         Returns rows of (expert, part, slot) for the caller to fill, valid until the next call.
+        Warming passes `guess=False`: it evicts nothing, and is counted as no prefetch.
         """
         self._asked[: len(experts)] = experts
-        return self._reads[: self._checked(self._prefetch(layer, len(experts), limit), layer)]
+        call = self.calls.prefetch if guess else self.calls.warm
+        return self._reads[: self._checked(call(layer, len(experts), limit), layer)]
 
     def resize(self, layout: Layout) -> list[tuple[int, int]]:
         """Change the pools' slot counts, keeping the slices that are worth most.
@@ -243,6 +277,16 @@ class Table:
         assert (s.price == prices)[s.cheapest != kernels.UNKNOWN].all(), "a stale victim"
         done = self.counters
         assert done.prefetches == done.prefetch_hits + done.prefetch_wasted + s.guesses.sum()
+
+
+def new_usage(layers: int, experts: int) -> Usage:
+    return Usage(np.zeros((layers, experts), np.int64), np.zeros(layers, np.int64))
+
+
+def _bind_policy(ranking: Ranking, policy: PolicyOptions | Callable[[Ranking], Call]) -> Call:
+    if callable(policy):
+        return policy(ranking)
+    return import_module(f"expertstream.store.policies.{policy.name}").bind(ranking, policy)
 
 
 def _zeros(*shape: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from expertstream.kernels.jit import (
     kernel,
 )
 from expertstream.store.layout import INDEX_BITS, INDEX_MASK
-from expertstream.store.ranking import LAST_LAYER, MAX_WORTH, NOW, STALE, Ranking
+from expertstream.store.ranking import LAST_LAYER, MAX_WORTH, NOW, PASSING, Ranking
 
 # What a step found, per slice.
 HIT, MISS, LOADING, EXHAUSTED, ABSENT = range(5)
@@ -55,6 +55,13 @@ class State(NamedTuple):
     price: F64x2  # [pool, layer]: that expert's worth; -inf while UNKNOWN
     nudge: F64x2  # [layer, expert], added to its worth
     tally: I64x1
+
+
+class Usage(NamedTuple):
+    """All routing so far, for a profile."""
+
+    uses: I64x2  # [layer, expert]
+    tokens: I64x1  # [layer]
 
 
 class StepBuffers(NamedTuple):
@@ -118,15 +125,18 @@ def pin(s: State, layer: int, expert: int) -> None:
 
 
 @inline
-def unpin(s: State, layer: int, expert: int) -> None:
+def unpin(s: State, layer: int, expert: int, admitted: bool) -> None:
     s.pins[layer, expert] -= 1
     if s.pins[layer, expert] == 0:
         for part in range(s.slot.shape[2]):
             flags = s.flags[layer, expert, part]
-            if flags & BROKEN:
-                vacate(s, layer, expert, part)
-            elif s.slot[layer, expert, part] != NONE and not flags & FILLING:
+            if s.slot[layer, expert, part] == NONE or flags & FILLING:
+                continue
+            if admitted and not flags & BROKEN:
                 count_idle(s, layer, expert, part, 1)
+            else:
+                s.tally[EVICTIONS] += not flags & BROKEN
+                vacate(s, layer, expert, part)
 
 
 @inline
@@ -161,6 +171,7 @@ def evict(s: State, ranking: Ranking, pool: int, ceiling: float) -> bool:
             vacate(s, layer, expert, part)
             break
     s.tally[EVICTIONS] += 1
+    ranking.last_price[0] = ceiling
     return True
 
 
@@ -190,19 +201,26 @@ def in_range(s: State, layer: int, experts: I32x1, count: int) -> bool:
 
 @kernel
 def observe(
-    layer: int, tokens: int, k: int, /, s: State, ranking: Ranking, policy: int, frame: int
+    layer: int,
+    tokens: int,
+    k: int,
+    /,
+    s: State,
+    ranking: Ranking,
+    usage: Usage,
+    policy: int,
+    frame: int,
 ) -> int:
     if not in_range(s, layer, ranking.ids, tokens * k):
         return REFUSED
     if layer <= ranking.facts[LAST_LAYER]:  # a new pass
         ranking.facts[NOW] += tokens
     ranking.facts[LAST_LAYER] = layer
+    for position in range(tokens * k):
+        usage.uses[layer, ranking.ids[position]] += 1
+    usage.tokens[layer] += tokens
     invoke(policy, frame, layer, tokens, k)
     forget_layer(s, layer)
-    if ranking.facts[STALE]:
-        ranking.facts[STALE] = 0
-        for other in range(len(s.guesses)):
-            forget_layer(s, other)
     return 0
 
 
@@ -247,9 +265,9 @@ def acquire(layer: int, count: int, /, s: State, ranking: Ranking, step: StepBuf
 
 
 @kernel
-def release(layer: int, count: int, /, s: State, experts: I32x1) -> int:
+def release(layer: int, count: int, /, s: State, worth: F64x2, experts: I32x1) -> int:
     for position in range(count):
-        unpin(s, layer, experts[position])
+        unpin(s, layer, experts[position], worth[layer, experts[position]] > PASSING)
     return 0
 
 
@@ -283,9 +301,18 @@ def finish(slot: int, whole: int, /, s: State) -> int:
 
 @kernel
 def prefetch(
-    layer: int, count: int, limit: int, /, s: State, ranking: Ranking, experts: I32x1, reads: I32x2
+    layer: int,
+    count: int,
+    limit: int,
+    /,
+    s: State,
+    ranking: Ranking,
+    experts: I32x1,
+    reads: I32x2,
+    guess: bool,
 ) -> int:
-    """Returns the number of rows written to `reads`."""
+    """Returns the number of rows written to `reads`. What is no guess takes only free slots."""
+    ceiling = MAX_WORTH if guess else -INFINITY
     if not in_range(s, layer, experts, count):
         return REFUSED
     for position in range(count):
@@ -295,16 +322,17 @@ def prefetch(
         expert = experts[position]
         for part in range(s.slot.shape[2]):
             absent = s.pool[layer, part] != NONE and s.slot[layer, expert, part] == NONE
-            if absent and rows < limit and reserve(s, ranking, layer, expert, part, MAX_WORTH):
-                s.flags[layer, expert, part] |= GUESSED
-                s.guesses[layer] += 1
-                s.nudge[layer, expert] = SPARE
-                s.tally[PREFETCHES] += 1
+            if absent and rows < limit and reserve(s, ranking, layer, expert, part, ceiling):
+                if guess:
+                    s.flags[layer, expert, part] |= GUESSED
+                    s.guesses[layer] += 1
+                    s.nudge[layer, expert] = SPARE
+                    s.tally[PREFETCHES] += 1
                 reads[rows, 0], reads[rows, 1] = expert, part
                 reads[rows, 2] = s.slot[layer, expert, part]
                 rows += 1
     for position in range(count):
-        unpin(s, layer, experts[position])
+        unpin(s, layer, experts[position], True)
     return rows
 
 
@@ -329,5 +357,5 @@ def blocked(layer: int, count: int, /, s: State, experts: I32x1) -> int:
                 if s.flags[other, expert, owner % parts] & FILLING and not s.pins[other, expert]:
                     found = True
     for position in range(count):
-        unpin(s, layer, experts[position])
+        unpin(s, layer, experts[position], True)
     return int(found)

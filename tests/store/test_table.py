@@ -7,6 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from expertstream.errors import InputError, SettingsError
 from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout, Pool, uniform_layout
 from expertstream.store.policies import POLICY_NAMES, PolicyOptions
+from expertstream.store.ranking import PASSING
 from expertstream.store.table import ABSENT, EXHAUSTED, HIT, LOADING, MISS, Table
 
 
@@ -210,6 +211,11 @@ class TableMachine(RuleBasedStateMachine):
         step, _ = self.steps.pop(which % len(self.steps))
         self.table.release(step)
         self.table.release(step)
+        still_pinned = {(s.layer, e) for s, _ in self.steps for e in s.experts.tolist()}
+        for expert in step.experts.tolist():
+            key = (step.layer, expert)
+            if self.table.ranking.worth[key] == PASSING and key not in still_pinned:
+                self.whole = {slot: held for slot, held in self.whole.items() if held[:2] != key}
 
     @rule(layer=layers, experts=expert_sets, limit=st.integers(0, 6))
     def prefetch(self, layer, experts, limit):

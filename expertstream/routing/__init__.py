@@ -1,0 +1,1 @@
+"""Routing traces: recording and reading them, describing them, and replaying them."""

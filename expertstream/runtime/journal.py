@@ -1,0 +1,151 @@
+"""What a runtime writes down about its routing: the trace, and the profile."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from expertstream.checkpoint import LayerTowers, tower_files
+from expertstream.errors import InputError
+from expertstream.kernels.jit import F64x2, I32x2
+from expertstream.notices import warn
+from expertstream.routing.profile import Profile, ProfileError, read_profile, write_profile
+from expertstream.routing.trace_format import TraceWriter
+from expertstream.runtime.plan import Needs, Plan
+from expertstream.settings import Settings, variable
+from expertstream.store.policies import PolicyOptions
+from expertstream.store.store import Store
+from expertstream.store.table import new_usage
+
+_SAMPLE_BYTES = 4096
+
+
+class Journal:
+    """Making one checks the profile, so that a wrong one is refused before memory is reserved."""
+
+    def __init__(self, needs: Needs, settings: Settings) -> None:
+        self._needs, self._settings = needs, settings
+        self._index = {number: index for index, number in enumerate(needs.layers)}
+        self._name = _model_name(tower_files(needs.layers)[0].path)
+        self._usage = new_usage(len(needs.layers), needs.experts)
+        self._profile: Profile | None = None
+        self._store: Store | None = None
+        self._writer: TraceWriter | None = None
+        self._end, self._last_layer = 0, len(needs.layers)  # the position after this batch
+        self._prompt, self._may_continue = True, False
+        self._decode = np.zeros(3)  # nanoseconds in all, those spent waiting, and bytes read
+        self._decoded = 0  # batches: one per layer and token
+        self._before, self._fixed_bytes, self._digest = (0, 0), 0, ""
+        if path := settings.profile:
+            self._identity()  # now, while the files are surely open
+            if path.exists():
+                self._profile = read_profile(path)
+                shape = self._usage.uses.shape
+                self._profile.require_match(path, self._name, shape, self._identity())
+            elif not path.parent.is_dir():
+                raise ProfileError(f"cannot write the profile {path}: its folder does not exist")
+
+    @property
+    def prior(self) -> F64x2 | None:
+        return self._profile.rates if self._profile else None
+
+    def open(self, plan: Plan, store: Store | None) -> bool:
+        """Returns whether `routed` must be called. A store counts for the profile by itself."""
+        self._store, self._fixed_bytes = store, plan.fixed_bytes
+        if store:
+            self._usage = store.table.usage
+        if path := self._settings.trace:
+            shape = self._needs.experts, self._needs.slice_bytes
+            policy = PolicyOptions.of(self._settings)
+            self._writer = TraceWriter(path, self._name, *shape, policy, bool(self._profile))
+            self.resized()
+        return bool(self._writer or (self._settings.profile and not store))
+
+    def resized(self) -> None:
+        if self._writer and self._store:
+            self._writer.layout(self._store.table.layout)
+
+    def begin_request(self) -> None:
+        self._end, self._last_layer, self._may_continue = 0, len(self._index), True
+        if self._writer:
+            self._summarise(self._writer)
+            self._writer.request()
+
+    def begin_pass(self, prompt: bool) -> None:
+        if prompt and not self._may_continue:  # nobody said so, but a prompt after decoding is one
+            self.begin_request()
+        self._prompt = self._may_continue = prompt
+        if self._writer and self._store:
+            self._before = self._store.waited_ns, self._store.table.counters.bytes
+
+    def end_pass(self, nanoseconds: int) -> None:
+        if self._writer and not self._prompt:
+            self._decode[0] += nanoseconds
+            if store := self._store:
+                self._decode[1] += store.waited_ns - self._before[0]
+                self._decode[2] += store.table.counters.bytes - self._before[1]
+
+    def routed(self, number: int, ids: I32x2) -> None:
+        layer, tokens, store = self._index[number], len(ids), self._store
+        if self._writer:
+            wave, depth = (ids.shape[1], 1) if store else (0, 0)
+            if store and tokens > 1:
+                wave, depth = store.table.plan_waves(layer, self._settings.overlap)
+            # Counted from the end, since a prompt's last layer sees only its last token.
+            self._end += tokens if layer <= self._last_layer else 0
+            self._last_layer = layer
+            self._writer.batch(layer, ids, self._prompt, max(0, self._end - tokens), wave, depth)
+            self._decoded += not self._prompt
+        if self._settings.profile and not store:
+            self._usage.uses[layer] += np.bincount(ids.ravel(), minlength=self._needs.experts)
+            self._usage.tokens[layer] += tokens
+
+    def save_profile(self, path: Path | None = None) -> None:
+        path = path or self._settings.profile
+        if path is None:
+            raise InputError(f"give a path for the profile, or set {variable('profile')}")
+        if not self._store and not self._settings.profile:
+            raise InputError("a grouped model learns a profile only if opened with profile=PATH")
+        if path.exists():
+            read_profile(path)  # never replace a file of another kind
+        blank = Profile(self._name, "", 0.0, np.zeros(self._usage.uses.shape))
+        learned = (self._profile or blank).updated(*self._usage)
+        write_profile(path, Profile(self._name, self._identity(), learned.tokens, learned.rates))
+
+    def close(self) -> None:
+        if self._writer:
+            self._summarise(self._writer)
+            self._writer.close()
+        if self._settings.profile and self._usage.tokens.any():
+            try:
+                self.save_profile()
+            except InputError as error:
+                warn(str(error))
+
+    def _summarise(self, writer: TraceWriter) -> None:
+        busy_ns, waited_ns, read = self._decode.tolist()
+        tokens = self._decoded / len(self._index)
+        writer.summary(
+            self._store.table.counters if self._store else None,
+            fixed_bytes=self._fixed_bytes,
+            compute_s=(busy_ns - waited_ns) / 1e9 / tokens if tokens and busy_ns else None,
+            disk_bytes_per_s=read / waited_ns * 1e9 if read and waited_ns else None,
+        )
+
+    def _identity(self) -> str:
+        self._digest = self._digest or _sample_weights(list(self._needs.layers.values()))
+        return self._digest
+
+
+def _model_name(path: Path) -> str:
+    return path.name if path.suffix != ".safetensors" else f"{path.parent.name}/{path.name}"
+
+
+def _sample_weights(layers: list[LayerTowers]) -> str:
+    """A digest that survives renaming and copying, and tells a fine-tune from its base."""
+    digest = hashlib.sha256()
+    for layer in (layers[0], layers[len(layers) // 2], layers[-1]):
+        for tower in layer.towers:
+            file, offset = tower.places[-1]
+            digest.update(file.read(offset, min(tower.slice_bytes, _SAMPLE_BYTES)))
+    return digest.hexdigest()[:32]
