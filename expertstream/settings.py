@@ -116,6 +116,12 @@ def _folder(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError(text)
+    return text
+
+
 def _on_or_off(value: bool) -> str:
     return "on" if value else "off"
 
@@ -150,6 +156,7 @@ class Knob:
     default: Any = None  # a value, or a function that finds one
     unset: str = "auto"  # what None means, in words
     forgiving: bool = False  # a bad variable warns and keeps the default, as in vllm.cpp
+    secret: bool = False  # never shown, and a flag only of the commands that ask for it
 
     @property
     def variable(self) -> str:
@@ -163,14 +170,16 @@ class Knob:
         return self.default() if callable(self.default) else self.default
 
     def show(self, value: Any) -> str:
-        return self.unset if value is None else self.kind.show(value)
+        if value is None:
+            return self.unset
+        return "(hidden)" if self.secret else self.kind.show(value)
 
 
 def _knob(kind: Kind, help: str, default: Any = None, **details: Any) -> Any:
     declared = {"kind": kind, "help": help, "default": default, **details}
     if callable(default):
         return field(default_factory=default, metadata=declared)
-    return field(default=default, metadata=declared)
+    return field(default=default, metadata=declared, repr=not details.get("secret"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,6 +251,12 @@ class Settings:
     )
     cache_dir: Path | None = _knob(  # noqa: RUF009 (_knob returns a dataclass field)
         FOLDER, "Where compiled kernels are kept.", _user_cache_dir, unset="none"
+    )
+    api_key: str | None = _knob(
+        Kind("K", "a key that is not empty", _not_empty),
+        "The key that clients of the server must send.",
+        unset="none",
+        secret=True,
     )
 
 

@@ -18,13 +18,14 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and
 
 
 Command = Callable[..., None]
+_USUAL = tuple(name for name, knob in KNOBS.items() if not knob.secret)
 
 
 def with_some_knobs(*names: str) -> Callable[[Command], Command]:
     return functools.partial(with_knobs, names=names)
 
 
-def with_knobs(command: Command, names: Collection[str] = KNOBS.keys()) -> Command:
+def with_knobs(command: Command, names: Collection[str] = _USUAL) -> Command:
     """Give a command a flag for every knob. It gets those that were set as `knobs`.
 
     They stay text, so that flags and variables go through the same parser, in the library.
