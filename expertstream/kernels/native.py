@@ -50,7 +50,7 @@ def require_type(type: str, tensor: str) -> None:
 
 def input_row_bytes(type: str, columns: int) -> int:
     """The size of one token's input, in the form that weights of this type take."""
-    block = FORMATS[type].weights
+    block = FORMATS[type].input_block
     return columns * 4 if block == 1 else activations.row_bytes(block, columns)
 
 
@@ -76,7 +76,7 @@ class Native:
             self._formats[type] = FormatRoutines(
                 library.address("matvec"),
                 library.address("matmul") or library.address("matvec"),
-                self._shared.address(f"quantize_{FORMATS[type].weights}"),
+                self._shared.address(f"quantize_{FORMATS[type].input_block}"),
                 library.address("dequantize"),
             )
         return self._formats[type]

@@ -10,7 +10,7 @@ from typing import Any
 from expertstream_native.emit import F32, I8, I16, I32, Function, Value, concat, half_sums
 from expertstream_native.isa import LARGEST_ACTIVATION
 
-# By block length. 32: factor, int32 sum. 256: factor, padding, int16 sums of 32, and of 16.
+# By block length. 32: factor, int16 sums of 16. 256: factor, padding, int16 sums of 32, and of 16.
 _TRAILER_BYTES = {32: 8, 256: 64}
 _SUMS_AT = {32: 16, 16: 32}
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
@@ -28,9 +28,9 @@ class ActivationBlock:
     def factor(self) -> Value:
         return self.trailer.load(F32)
 
-    def total(self) -> Value:
-        """The sum of a block of 32."""
-        return (self.trailer + 4).load(I32)
+    def half_sums(self, lanes: int) -> Value:
+        """The int16 sums of both halves of a block of 32, in each of so many 32-bit lanes."""
+        return (self.trailer + 4).load(I32).splat(lanes).view(I16)
 
     def sums(self, group: int) -> Value:
         """Where a block of 256 keeps the int16 sums of its groups."""
@@ -61,7 +61,8 @@ def emit_quantize(module: Any, length: int) -> None:
             (block.codes + 8 * i).store(clamped.to(I8))
         sixteens = [codes[i] + codes[i + 1] for i in range(0, len(codes), 2)]
         if length == 32:
-            (block.trailer + 4).store(fold(sixteens[0] + sixteens[1], Value.__add__))
+            halves = half_sums(sixteens * 2)
+            (block.trailer + 4).store((halves[:2] + halves[4:6]).to(I16))
         else:
             halves = [half_sums(sixteens[i : i + 4]) for i in range(0, 16, 4)]
             sums = concat([half[:4] + half[4:] for half in halves]).to(I16)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from expertstream_native.activations import ActivationBlock
-from expertstream_native.block_matvec import add_block
+from expertstream_native.block_matvec import add_block, add_short_group
 from expertstream_native.emit import (
     F32,
     I8,
@@ -34,18 +34,18 @@ class PanelBlock:
     """Where one block of all 16 rows lies in the panel."""
 
     def __init__(self, format: BlockFormat, panel: Value, index: Value) -> None:
-        groups = format.weights // format.group
+        groups, spans = format.weights // format.group, format.weights // format.span
         self.codes = panel + index * self.nbytes(format)
         self.factors = self.codes + format.weights * ROWS
-        self.min_factors = self.factors + LINE
-        self.multipliers = self.min_factors + LINE  # one vector per group
+        self.min_factors = self.factors + spans * LINE
+        self.multipliers = self.min_factors + spans * LINE  # one vector per group
         self.scale_pairs = self.multipliers + groups * LINE  # one per two groups
         self.min_pairs = self.scale_pairs + groups // 2 * LINE
 
     @staticmethod
     def nbytes(format: BlockFormat) -> int:
-        per_group = 0 if format.weights == 32 else 2 * format.weights // format.group
-        return format.weights * ROWS + (2 + per_group) * LINE
+        per_group = 2 * format.weights // format.group if format.weights == 256 else 0
+        return format.weights * ROWS + (2 * format.weights // format.span + per_group) * LINE
 
 
 def emit_matmul(module: Any, isa: Isa, format: BlockFormat) -> None:
@@ -53,6 +53,7 @@ def emit_matmul(module: Any, isa: Isa, format: BlockFormat) -> None:
     function = call.function
     stretch, blocks = STRETCH // format.weights, call.columns // format.weights
     panel = function.stack(stretch * PanelBlock.nbytes(format))
+    parts = format.weights // format.input_block
     totals = function.stack(TOKENS * LINE)
     with function.loop(0, call.count, TOKENS) as token, function.loop(0, call.rows, ROWS) as row:
         count = (call.count - token).minimum(TOKENS)
@@ -66,10 +67,17 @@ def emit_matmul(module: Any, isa: Isa, format: BlockFormat) -> None:
                 inputs = [call.input(token + first + t) for t in range(size)]
                 places = [totals + (first + t) * LINE for t in range(size)]
                 with function.loop(0, length) as i:
-                    xs = [
-                        ActivationBlock(x, call.columns, format.weights, start + i) for x in inputs
-                    ]
-                    _multiply(function, isa, format, PanelBlock(format, panel, i), xs, places)
+                    for part in range(parts):
+                        index = (start + i) * parts + part
+                        xs = [
+                            ActivationBlock(x, call.columns, format.input_block, index)
+                            for x in inputs
+                        ]
+                        block = PanelBlock(format, panel, i)
+                        if format.weights == 256:
+                            _multiply_long(function, isa, format, block, xs, places)
+                        else:
+                            _multiply_short(isa, format, block, part, xs, places)
         with function.loop(0, count) as t:
             call.store(token + t, row, (totals + t * LINE).load(F32, ROWS))
     function.finish()
@@ -115,10 +123,10 @@ def _pack(
             for step, lanes in enumerate(turned(v)):
                 (to.codes + (v * 8 + step) * LINE + half * 4).store(lanes)
         blocks = [call.row(first_row + half + i) + index * format.nbytes for i in range(8)]
-        (to.factors + half * 4).store(format.factor(isa, blocks))
-        if format.min_factor:
-            (to.min_factors + half * 4).store(format.min_factor(isa, blocks))
-        if format.weights > 32:
+        for place, kind in ((to.factors, format.factor), (to.min_factors, format.min_factor)):
+            for span, factors in enumerate(kind(isa, blocks).split(8) if kind else ()):
+                (place + span * LINE + half * 4).store(factors)
+        if format.weights == 256:
             ones = [function.constant(vector(I32, 8), 0x10001)] * 8
             scales = turned(vectors) if unpacked.scales else ones
             mins = turned(vectors + 1) if unpacked.mins else ones
@@ -130,7 +138,39 @@ def _pack(
                     (to.multipliers + (2 * pair + side) * LINE + half * 4).store(multiplier)
 
 
-def _multiply(
+def _group_products(
+    isa: Isa, format: BlockFormat, panel: Value, inputs: list[Value], multiplier: Value | None
+) -> list[Value]:
+    """One group of codes, in all rows, times each token's."""
+    sums = [_new_sum(isa, format) for _ in inputs]
+    for step in range(format.group // 4):
+        codes = (panel + step * LINE).load(I8, LINE)
+        for x, total in zip(inputs, sums, strict=True):
+            total.add(codes, (x + step * 4).load(I32).splat(ROWS).view(I8), multiplier)
+            total.settle()
+    return [total.total() for total in sums]
+
+
+def _multiply_short(
+    isa: Isa,
+    format: BlockFormat,
+    block: PanelBlock,
+    part: int,
+    xs: list[ActivationBlock],
+    totals: list[Value],
+) -> None:
+    """The 32 columns that are this `part` of a short block."""
+    for start in range(0, 32, format.group):
+        group = (32 * part + start) // format.group
+        codes = block.codes + group * format.group * ROWS
+        products = _group_products(isa, format, codes, [x.codes + start for x in xs], None)
+        factors = [(at + group * LINE).load(F32, ROWS) for at in (block.factors, block.min_factors)]
+        for x, product, place in zip(xs, products, totals, strict=True):
+            total = place.load(F32, ROWS)
+            place.store(add_short_group(isa, format, total, x, group, product, factors))
+
+
+def _multiply_long(
     function: Function,
     isa: Isa,
     format: BlockFormat,
@@ -138,36 +178,25 @@ def _multiply(
     xs: list[ActivationBlock],
     totals: list[Value],
 ) -> None:
-    groups, steps = format.weights // format.group, format.group // 4
-
-    def group_products(group: Value | int, multiplier: Value | None) -> list[Value]:
-        sums = [_new_sum(isa, format) for _ in xs]
-        for step in range(steps):
-            codes = (block.codes + (group * steps + step) * LINE).load(I8, LINE)
-            for x, total in zip(xs, sums, strict=True):
-                four = (x.codes + (group * steps + step) * 4).load(I32)
-                total.add(codes, four.splat(ROWS).view(I8), multiplier)
-        return [total.total() for total in sums]
+    groups = format.weights // format.group
 
     def times_sums(pairs: Value, x: ActivationBlock) -> Value:
-        if format.weights == 32:
-            return x.total().splat(ROWS)
         total = function.constant(vector(I32, ROWS), 0)
         for pair in range(groups // 2):
             sums = (x.sums(format.group) + 4 * pair).load(I32).splat(ROWS).view(I16)
             total = total + isa.dot_pairs((pairs + pair * LINE).load(I16, 2 * ROWS), sums)
         return total
 
-    if format.weights == 32:
-        products = group_products(0, None)
-    else:
-        running = [Variable(function.constant(vector(I32, ROWS), 0)) for _ in xs]
-        with function.loop(0, groups) as group:
-            multiplier = (block.multipliers + group * LINE).load(I32, ROWS)
-            for total, term in zip(running, group_products(group, multiplier), strict=True):
-                total.set(total.get() + term)
-        products = [total.get() for total in running]
-    for x, product, place in zip(xs, products, totals, strict=True):
+    running = [Variable(function.constant(vector(I32, ROWS), 0)) for _ in xs]
+    with function.loop(0, groups) as group:
+        multiplier = (block.multipliers + group * LINE).load(I32, ROWS)
+        codes = block.codes + group * (format.group * ROWS)
+        inputs = [x.codes + group * format.group for x in xs]
+        terms = _group_products(isa, format, codes, inputs, multiplier)
+        for total, term in zip(running, terms, strict=True):
+            total.set(total.get() + term)
+    for x, total, place in zip(xs, running, totals, strict=True):
+        product = total.get()
         if format.offset:
             product = product - times_sums(block.scale_pairs, x) * format.offset
         mins: Sequence[Value] = ()

@@ -16,16 +16,18 @@ def emit_dequantize(module: Any, isa: Isa, format: Format) -> None:
             place.store(format.load(isa, block, 1))
         else:
             unpacked = format.unpack(isa, block)
+            factors = format.factor(isa, [block])
             for i, codes in enumerate(unpacked.codes):
                 groups = [(32 * i + lane) // format.group for lane in range(32)]
                 whole = codes.to(I32, signed=True) - format.offset
                 if unpacked.scales:
                     whole = whole * unpacked.scales.shuffle(groups).to(I32, signed=True)
-                values = whole.to(F32) * format.factor(isa, [block])[0]
+                spans = [(32 * i + lane) // format.span for lane in range(32)]
+                values = whole.to(F32) * factors.shuffle(spans)
                 if format.min_factor:
                     mins = (
                         unpacked.mins.shuffle(groups).to(F32) if unpacked.mins else values.like(1)
                     )
-                    values = values + mins * format.min_factor(isa, [block])[0]
+                    values = values + mins * format.min_factor(isa, [block]).shuffle(spans)
                 (place + 128 * i).store(values)
     function.finish()

@@ -93,6 +93,10 @@ class Value:
     def where(self, condition: Value, otherwise: Operand) -> Value:
         return self._new(self._builder.select(condition.raw, self.raw, self.like(otherwise).raw))
 
+    def mask(self) -> Value:
+        """Truth values as bytes of all ones or all zeros."""
+        return self.to(I8, signed=True)
+
     def minimum(self, other: Operand) -> Value:
         return self.where(self.compare("<", other), other)
 
@@ -150,6 +154,27 @@ class Value:
 
     def splat(self, lanes: int) -> Value:
         return gather([self]).tile(lanes)
+
+    def opaque(self, register: str) -> Value:
+        """The same value, in a register of this class, with its origin hidden from LLVM."""
+        nothing = ir.InlineAsm(ir.FunctionType(self.type, [self.type]), "", f"={register},0")
+        return self._new(self._builder.call(nothing, [self.raw], attrs=("readnone", "nounwind")))
+
+    def settle(self, register: str) -> None:
+        """Have this value computed, in a register of this class, before anything that follows."""
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), [self.type]), "", register, True)
+        self._builder.call(nothing, [self.raw], attrs=("nounwind",))
+
+    def in_memory(self) -> Value:
+        """A pointer to a copy. Loading lanes from there spares the vector units a shuffle each."""
+        place, alias = self.function.aliased_stack(self.view(I8).lanes)
+        place.store(self)
+        return alias
+
+    def distance(self, start: Value) -> Value:
+        """Bytes from one pointer to this one."""
+        end, begin = (self._builder.ptrtoint(each.raw, I64) for each in (self, start))
+        return self._new(self._builder.sub(end, begin))
 
     def _typed(self, kind: Any) -> Any:
         return self._builder.bitcast(self.raw, kind.as_pointer())
@@ -258,6 +283,12 @@ class Function:
         place = self.allocate(ir.ArrayType(I8, nbytes))
         place.align = CACHE_LINE
         return Value(self, self._prologue.bitcast(place, POINTER))
+
+    def aliased_stack(self, nbytes: int) -> tuple[Value, Value]:
+        """Two pointers to one place. LLVM cannot turn loads from the second into shuffles."""
+        place = self.stack(nbytes)
+        nothing = ir.InlineAsm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0")
+        return place, Value(self, self._prologue.call(nothing, [place.raw]))
 
     def call(self, name: str, result: Any, *arguments: Value) -> Value:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])

@@ -41,6 +41,10 @@ class Sum:
         self._total = self.isa.dot(start, codes, activations, self.signed)
         self._multiplier = multiplier
 
+    def settle(self) -> None:
+        assert self._total
+        self.isa.settle(self._total)
+
     def total(self) -> Value:
         assert self._total
         return self._total * self._multiplier if self._multiplier else self._total
@@ -64,6 +68,11 @@ class PairSum(Sum):
         self._count += 1
         if (self._count + 1) * 2 * self.largest_code * LARGEST_ACTIVATION >= 2**15:
             self._widen()
+
+    def settle(self) -> None:
+        latest = self._pairs or self._total
+        assert latest
+        self.isa.settle(latest)
 
     def _widen(self) -> None:
         if self._pairs:
@@ -97,6 +106,13 @@ class Isa:
     def sum(self, largest_code: int, signed: bool, terms: int) -> Sum:
         """A sum that `add` will be called on `terms` times."""
         return Sum(self, largest_code, signed)
+
+    def pin(self, value: Value) -> Value:
+        """Keep LLVM from merging the steps before and after this value into slower ones."""
+        return value
+
+    def settle(self, value: Value) -> None:
+        """Finish this value now. LLVM would regroup a tile's sums until they leave the registers."""
 
     def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
         """Add four neighbouring products to each lane. Unsigned codes are below 128."""
@@ -147,6 +163,13 @@ class Avx2(_WithHalves):
 
     def sum(self, largest_code: int, signed: bool, terms: int) -> Sum:
         return PairSum(self, largest_code, signed)
+
+    def pin(self, value: Value) -> Value:
+        return _in_registers(32, lambda register: register.opaque("v"), value)
+
+    def settle(self, value: Value) -> None:
+        for register in value.view(I32).split(8):
+            register.settle("v")
 
     def dot_pairs(self, first: Value, second: Value) -> Value:
         return _x86("avx2.pmadd.wd", I32, 8, first, second)

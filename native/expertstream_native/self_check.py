@@ -53,7 +53,7 @@ def random_weights(name: str, rows: int, columns: int, portable: Library) -> np.
 def _format_results(
     name: str, library: Library, portable: Library, shared: Library
 ) -> dict[str, np.ndarray]:
-    block, weights = FORMATS[name].weights, random_weights(name, ROWS, COLUMNS, portable)
+    block, weights = FORMATS[name].input_block, random_weights(name, ROWS, COLUMNS, portable)
     inputs = floats = np.random.default_rng(1).standard_normal((TOKENS, COLUMNS), np.float32)
     if block > 1:
         inputs = np.zeros((TOKENS, activations.row_bytes(block, COLUMNS)), np.uint8)

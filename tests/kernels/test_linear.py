@@ -52,7 +52,7 @@ def test_activations_are_rounded_to_the_nearest_of_255_levels(new_tape, type):
     x[0] = 0
     y = product(new_tape(), x, type, packed)
     assert not y[0].any()
-    blocks = x[1:].reshape(7, -1, FORMATS[type].weights).astype(np.float64)
+    blocks = x[1:].reshape(7, -1, FORMATS[type].input_block).astype(np.float64)
     level = np.abs(blocks).max(-1, keepdims=True) / 127
     rounded = (np.rint(blocks / level) * level).reshape(7, -1)
     assert relative_errors(y[1:], rounded @ dequantized(packed, type).T).max() < 1e-5

@@ -7,7 +7,8 @@ from expertstream_native.emit import I16, Value, gather
 from expertstream_native.isa import Isa
 
 Unpack = Callable[[Isa, Value], "Unpacked"]
-Factors = Callable[[Isa, Sequence[Value]], Value]  # pointers to blocks -> one float32 for each
+# Pointers to blocks -> a float32 for each. If they have several: all their first, all their second.
+Factors = Callable[[Isa, Sequence[Value]], Value]
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,14 @@ class Unpacked:
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """weight = factor * scale * (code - offset) + min_factor * min"""
+    """weight = factor * scale * (code - offset) + min_factor * min
+
+    A block of 256 has one factor, and integer scales and mins for its groups. A shorter block has
+    a factor for each group, and neither scales nor mins.
+    """
 
     name: str
-    weights: int  # in a block: 32 or 256
+    weights: int  # in a block: 32, 64 or 256
     nbytes: int
     unpack: Unpack
     factor: Factors
@@ -32,13 +37,23 @@ class BlockFormat:
     group: int = 32  # weights that share a scale and a min: 16 or 32
     min_factor: Factors | None = None
 
+    @property
+    def input_block(self) -> int:
+        """How many activations are rounded together."""
+        return 256 if self.weights == 256 else 32
+
+    @property
+    def span(self) -> int:
+        """How many weights share a factor."""
+        return 256 if self.weights == 256 else self.group
+
 
 @dataclass(frozen=True)
 class FloatFormat:
     name: str
     nbytes: int
     load: Callable[[Isa, Value, int], Value]  # so many weights at a pointer, as float32
-    weights = 1
+    weights = input_block = 1
 
 
 def half_at(offset: int, times: float = 1.0) -> Factors:

@@ -1,15 +1,9 @@
 """The K formats: 256 weights to a block, with small integer scales under one factor."""
 
 from expertstream_native.emit import I8, I16, I32, Value
+from expertstream_native.formats.bits import bit_field, bit_pairs
 from expertstream_native.formats.description import BlockFormat, Unpacked, half_at
 from expertstream_native.isa import Isa
-
-
-def bit_field(packed: Value, start: int, width: int, to: int = 0) -> Value:
-    """`width` bits of each byte, moved from bit `start` to bit `to`."""
-    words = packed.view(I16)  # x86 shifts no bytes; the mask drops what crosses over
-    moved = words >> (start - to) if start >= to else words << (to - start)
-    return moved.view(I8) & ((1 << width) - 1 << to)
 
 
 def _six_bit_scales(packed: Value) -> list[Value]:
@@ -20,9 +14,33 @@ def _six_bit_scales(packed: Value) -> list[Value]:
     return (low | high).view(I8).to(I16).split(8)
 
 
+def _four_bits(place: Value) -> list[Value]:
+    return [bit_field((place + i // 2 * 32).load(I8, 32), i % 2 * 4, 4) for i in range(8)]
+
+
+def _with_top_bit(codes: list[Value], place: Value, bit: int) -> list[Value]:
+    top = place.load(I8, 32)
+    return [low | bit_field(top, i, 1, to=bit) for i, low in enumerate(codes)]
+
+
+def _q2_k(isa: Isa, block: Value) -> Unpacked:
+    both = block.load(I8, 16).to(I16)
+    return Unpacked(bit_pairs(block + 16), both & 15, both >> 4)
+
+
+def _q3_k(isa: Isa, block: Value) -> Unpacked:
+    low = (block + 96).load(I32, 2).tile(2) >> [0, 0, 4, 4] & 0x0F0F0F0F
+    high = (block + 104).load(I32).splat(4) >> [0, 2, 4, 6] & 0x03030303
+    scales = (low | high << 4).view(I8).to(I16) - 32
+    return Unpacked(_with_top_bit(bit_pairs(block + 32), block, 2), scales)
+
+
 def _q4_k(isa: Isa, block: Value) -> Unpacked:
-    packed = [(block + 16 + 32 * i).load(I8, 32) for i in range(4)]
-    codes = [bit_field(packed[i // 2], i % 2 * 4, 4) for i in range(8)]
+    return Unpacked(_four_bits(block + 16), *_six_bit_scales(block + 4))
+
+
+def _q5_k(isa: Isa, block: Value) -> Unpacked:
+    codes = _with_top_bit(_four_bits(block + 48), block + 16, 4)
     return Unpacked(codes, *_six_bit_scales(block + 4))
 
 
@@ -37,6 +55,11 @@ def _q6_k(isa: Isa, block: Value) -> Unpacked:
 
 
 FORMATS = [
+    BlockFormat(
+        "Q2_K", 256, 84, _q2_k, half_at(80), largest_code=3, group=16, min_factor=half_at(82, -1)
+    ),
+    BlockFormat("Q3_K", 256, 110, _q3_k, half_at(108), largest_code=7, offset=4, group=16),
     BlockFormat("Q4_K", 256, 144, _q4_k, half_at(0), largest_code=15, min_factor=half_at(2, -1)),
+    BlockFormat("Q5_K", 256, 176, _q5_k, half_at(0), largest_code=31, min_factor=half_at(2, -1)),
     BlockFormat("Q6_K", 256, 210, _q6_k, half_at(208), largest_code=63, offset=32, group=16),
 ]

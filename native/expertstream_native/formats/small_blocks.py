@@ -1,8 +1,21 @@
-"""Formats with one factor for each 32 weights."""
+"""Formats with one float16 factor for each 32 weights, in even steps."""
 
 from expertstream_native.emit import I8, Value
-from expertstream_native.formats.description import BlockFormat, Unpacked, half_at
+from expertstream_native.formats.bits import flags, nibbles
+from expertstream_native.formats.description import BlockFormat, Unpack, Unpacked, half_at
 from expertstream_native.isa import Isa
+
+
+def _four_bits(start: int) -> Unpack:
+    return lambda isa, block: Unpacked([nibbles(block + start)])
+
+
+def _five_bits(start: int) -> Unpack:
+    def unpack(isa: Isa, block: Value) -> Unpacked:
+        low = nibbles(block + start + 4)
+        return Unpacked([low | isa.pin(flags(isa, block + start).mask()) & 16])
+
+    return unpack
 
 
 def _q8_0(isa: Isa, block: Value) -> Unpacked:
@@ -10,5 +23,9 @@ def _q8_0(isa: Isa, block: Value) -> Unpacked:
 
 
 FORMATS = [
+    BlockFormat("Q4_0", 32, 18, _four_bits(2), half_at(0), largest_code=15, offset=8),
+    BlockFormat("Q4_1", 32, 20, _four_bits(4), half_at(0), largest_code=15, min_factor=half_at(2)),
+    BlockFormat("Q5_0", 32, 22, _five_bits(2), half_at(0), largest_code=31, offset=16),
+    BlockFormat("Q5_1", 32, 24, _five_bits(4), half_at(0), largest_code=31, min_factor=half_at(2)),
     BlockFormat("Q8_0", 32, 34, _q8_0, half_at(0), largest_code=128, signed=True),
 ]
