@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 import expertstream
 from expertstream import system
+from expertstream.bench.limits import Limits, measure_limits, measure_traffic
 from expertstream.bench.source import weight_source
 from expertstream.bench.tokens import built_in_token_ids, read_token_ids
 from expertstream.errors import ContextFullError, InputError
@@ -39,6 +40,7 @@ class ModelResult:
     nll: float
     logits_sha256: str
     argmax: list[int]
+    limits: Limits | None = None
 
 
 def measure_model(
@@ -71,7 +73,12 @@ def measure_model(
                 f"token id {max(ids)} is not in this model's vocabulary, "
                 f"which runs from 0 to {model.vocabulary_size - 1}"
             )
-        return _measure(model, ids[:prefill], ids[prefill:count], load_s)
+        result = _measure(model, ids[:prefill], ids[prefill:count], load_s)
+        runtime = model._runtime
+        traffic = measure_traffic(runtime, count - decode // 2, result.decode_read_bytes // decode)
+    room = result.peak_rss_bytes - system.resident_bytes() - (32 << 20)
+    limits = measure_limits(traffic, 1 / result.decode_tok_s, runtime.settings.threads, room)
+    return replace(result, limits=limits)
 
 
 def _split(available: int, prefill: int | None, decode: int | None) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from expertstream.cli import analyze, bench, env, run, simulate, trace
+from expertstream.cli import analyze, bench, env, plan, run, serve, simulate, trace
 from expertstream.cli.output import tell
 from expertstream.errors import ExpertStreamError
 
@@ -24,7 +24,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(bench.bench)
+app.command()(plan.plan)
 app.command()(env.env)
 app.command()(trace.trace)
 app.command()(analyze.analyze)

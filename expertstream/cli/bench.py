@@ -14,6 +14,7 @@ from expertstream.errors import ExpertStreamError, SettingsError
 from expertstream.settings import format_size, parse_size, resolve
 
 if TYPE_CHECKING:
+    from expertstream.bench.limits import Limits
     from expertstream.bench.model import ModelResult
     from expertstream.bench.towers import TowersResult
 
@@ -44,6 +45,15 @@ def bench(
         Path | None,
         typer.Option(metavar="DIR", help="Where to write them.  [default: the cache folder]"),
     ] = None,
+    sweep: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZES", help="Time a model at each of these budgets, as in 2G,4G,8G."
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the sweep: speed against memory.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time a model, or made-up towers if none is given.
@@ -51,9 +61,15 @@ def bench(
     Without a model, this writes towers of realistic shape to disk, runs them grouped and streamed
     at several budgets, checks that the outputs are equal, and deletes them.
     """
+    if (plot and sweep is None) or (sweep is not None and (source is None or "memory" in knobs)):
+        raise SettingsError("a sweep goes like this: bench MODEL --sweep 2G,4G [--plot speed.png]")
     if source is not None:
         if size is not None or scratch is not None:
             raise SettingsError("--size and --scratch are for made-up towers: leave out the model")
+        if sweep is not None:
+            flags = {**knobs, "tokens": tokens, "prefill": prefill, "decode": decode}
+            _sweep(source, [parse_size(size) for size in sweep.split(",")], flags, plot, as_json)
+            return
         from expertstream.bench.model import measure_model
 
         result = measure_model(source, tokens, prefill, decode, knobs)
@@ -86,6 +102,46 @@ def bench(
         )
 
 
+def _sweep(source: str, budgets: list[int], flags: Knobs, plot: Path | None, as_json: bool) -> None:
+    from expertstream.bench.sweep import plot_sweep, sweep
+
+    results = sweep(source, budgets, flags)
+    if as_json:
+        write_json(results)
+    else:
+        rows = [
+            (
+                format_size(run["budget_bytes"]),
+                format_size(run["peak_rss_bytes"]),
+                f"{run['prefill_tok_s']:.1f}",
+                f"{run['decode_tok_s']:.1f}",
+                _percent(run["decode_hit_rate"]),
+                run["path"],
+            )
+            for run in results
+            if "error" not in run
+        ]
+        write_table(("budget", "peak", "prompt/s", "decode/s", "hit rate", "path"), rows, range(5))
+        for run in results:
+            if "error" in run:
+                write_line(f"{format_size(run['budget_bytes'])} failed: {run['error']}")
+    if plot:
+        plot_sweep(plot, results)
+
+
+def _limit_rows(limits: "Limits") -> list[tuple[str, str]]:
+    def row(name: str, moved: int, bandwidth: float | None) -> tuple[str, str]:
+        if not bandwidth:
+            return name, f"{format_size(moved)} a token; bandwidth not measured"
+        took = f"{moved / bandwidth * 1000:.1f} ms at the {bandwidth / 1e9:.1f} GB/s measured"
+        return name, f"{format_size(moved)} a token: {took}"
+
+    rows = [row("memory traffic", limits.memory_bytes, limits.memory_bytes_s)]
+    if limits.disk_bytes:
+        rows.append(row("disk traffic", limits.disk_bytes, limits.disk_bytes_s))
+    return [*rows, ("share of the limit", _percent(limits.share_reached))]
+
+
 def _show_model(result: "ModelResult") -> None:
     split = ", ".join(
         f"{name.replace('_', ' ')} {seconds * 1000:.1f} ms"
@@ -97,6 +153,7 @@ def _show_model(result: "ModelResult") -> None:
         ("prompt", f"{result.prefill_tok_s:.1f} tok/s over {result.prefill_tokens} tokens"),
         ("decode", f"{result.decode_tok_s:.1f} tok/s over {result.decode_tokens} tokens"),
         ("a decoded token", split),
+        *(_limit_rows(result.limits) if result.limits else []),
         ("disk read in decode", format_size(result.decode_read_bytes)),
         ("experts came from", result.decode_source),
     ]

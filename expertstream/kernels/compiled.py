@@ -3,10 +3,12 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from expertstream_native.objects import Library, ObjectCache
 
+from expertstream.kernels import compiler
 from expertstream.notices import notice
 
 _libraries: dict[tuple[str, str], Library] = {}
@@ -23,10 +25,8 @@ def use_cache_folder(folder: Path | None) -> None:
 
 def library(name: str, key: str, build: Callable[[], bytes]) -> Library:
     """The code that `key` identifies: from this process, else from disk, else built."""
-    global _announced, _lock, _lock_owner
-    if _lock_owner != os.getpid():  # a fork may have copied the lock while it was held
-        _lock, _lock_owner = threading.RLock(), os.getpid()
-    with _lock:
+    global _announced
+    with _turn():
         if (name, key) not in _libraries:
             cache = _object_cache()
             code = cache.get(name, key)
@@ -38,6 +38,19 @@ def library(name: str, key: str, build: Callable[[], bytes]) -> Library:
                 cache.put(name, key, code)
             _libraries[name, key] = Library(code)
         return _libraries[name, key]
+
+
+def finish_compiling() -> None:
+    """Let the compiler's process go, so that its memory is free to plan with."""
+    with _turn():
+        compiler.dismiss()
+
+
+def _turn() -> AbstractContextManager:
+    global _lock, _lock_owner
+    if _lock_owner != os.getpid():  # a fork may have copied the lock while it was held
+        _lock, _lock_owner = threading.RLock(), os.getpid()
+    return _lock
 
 
 def _object_cache() -> ObjectCache:

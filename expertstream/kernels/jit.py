@@ -29,6 +29,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertstream.kernels import compiled
+from expertstream.kernels.compiler import compile_elsewhere
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 RAISED = -(2**63)  # what a kernel returns if its code raised
@@ -135,16 +136,24 @@ class Kernel:
                 self._pack(field, item, words)
 
     @functools.cached_property
-    def _code(self) -> tuple[int, Any]:
-        def build() -> bytes:
-            from expertstream.kernels.lowering import compile_kernel
-
-            return compile_kernel(self.function, self.per_call, self.bound)
-
+    def key(self) -> str:
         parts = [sys.version, _toolchain(), repr(self.bound)]
         _describe(self.function.__code__, self.function.__globals__, parts, set())
-        key = hashlib.sha256("\n".join(parts).encode()).hexdigest()
-        address = compiled.library(self.name, key, build).address("entry")
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+    def compile(self) -> bytes:
+        from expertstream.kernels.lowering import compile_kernel
+
+        return compile_kernel(self.function, self.per_call, self.bound)
+
+    @functools.cached_property
+    def _code(self) -> tuple[int, Any]:
+        def build() -> bytes:
+            module = self.function.__module__
+            code = compile_elsewhere(module, self.name, self.key) if _is_ours(module) else None
+            return code or self.compile()
+
+        address = compiled.library(self.name, self.key, build).address("entry")
         return address, _Entry(address)
 
 

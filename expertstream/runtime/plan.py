@@ -78,16 +78,19 @@ def headroom(available: int) -> int:
     return max(available // 10, LEAST_HEADROOM)
 
 
-def make_plan(needs: Needs, settings: Settings, promised: int = 0) -> Plan:
-    """`promised` is what other open models have reserved and may not have touched yet."""
+def make_plan(needs: Needs, settings: Settings, promised: int = 0, host_bytes: int = 0) -> Plan:
+    """`promised` is what other open models have reserved and may not have touched yet.
+
+    `host_bytes` is what the process took before we came, which a guest does not answer for.
+    """
     guest = needs.trained_context is None
-    resident = 0 if guest else system.resident_bytes()
+    resident = max(0, system.resident_bytes() - (host_bytes if guest else 0))
     budget = settings.memory
     if budget is None:
         available = system.available_memory() + resident
         budget = max(0, available - headroom(available) - promised) // (2 if guest else 1)
     context, notices = _context(needs, settings, budget)
-    process_bytes = GROWTH // 4 if guest else resident + GROWTH + needs.text_bytes
+    process_bytes = resident + (GROWTH // 4 if guest else GROWTH) + needs.text_bytes
     per_token = needs.scratch_bytes(SAMPLE_BATCH) / SAMPLE_BATCH
 
     def without_experts(path: str) -> Plan:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 
+from expertstream import system
 from expertstream.checkpoint import LayerTowers, ModelFile, tower_files
 from expertstream.errors import BudgetError, InputError
 from expertstream.kernels import compiled
@@ -40,6 +41,7 @@ class Runtime:
     Callers hold it with `with runtime:` while they use it, which lets one thread in at a time.
     """
 
+    needs: Needs
     plan: Plan
     scratch: Region
     journal: Journal
@@ -53,6 +55,7 @@ class Runtime:
         files: list[ModelFile] | None = None,
     ) -> None:
         self.settings, self._policy = settings, PolicyOptions.of(settings)
+        self._resident_before = system.resident_bytes()
         self._files = files or tower_files(layers)
         self.path: Path = Rehearsal(layers, activation)
         self.store: Store | None = None
@@ -70,14 +73,19 @@ class Runtime:
 
     def make_plan(self, needs: Needs) -> Plan:
         promised = sum(other._promised for other in _open_runtimes)
-        plan = make_plan(needs, self.settings, promised)
+
+        def plan_with(settings: Settings) -> Plan:
+            compiled.finish_compiling()
+            return make_plan(needs, settings, promised, self._resident_before)
+
+        plan = plan_with(self.settings)
         if plan.layout:
-            Table(plan.layout, self._policy)  # compiling it takes memory, so plan again after
-            plan = make_plan(needs, replace(self.settings, stream=True), promised)
+            Table(plan.layout, self._policy)  # its code takes memory, so plan again after
+            plan = plan_with(replace(self.settings, stream=True))
         return plan
 
     def open(self, needs: Needs) -> None:
-        self._needs, self.plan = needs, self.make_plan(needs)
+        self.needs, self.plan = needs, self.make_plan(needs)
         self.journal = Journal(needs, self.settings)
         prior = self.journal.prior
         for line in self.plan.notices:
@@ -170,7 +178,7 @@ class Runtime:
         plan, settings = self.plan, replace(self.settings, slots=None)
         if self.settings.slots or self.settings.slot_bytes:
             settings = replace(settings, slots=slots, slot_bytes=store.table.layout.slot_bytes)
-        resized = with_store(plan, self._needs, settings, most=size)
+        resized = with_store(plan, self.needs, settings, most=size)
         assert resized.layout
         store.resize(resized.layout)
         self.plan = resized
@@ -178,7 +186,7 @@ class Runtime:
 
     def _give_back(self, store: Store, shortfall: int) -> None:
         before = arena_bytes(store.table.layout)
-        least = 2 * self._needs.top_k * max(map(sum, self._needs.slice_bytes))
+        least = 2 * self.needs.top_k * max(map(sum, self.needs.slice_bytes))
         size = max(before - shortfall, least)
         if size < before:
             try:

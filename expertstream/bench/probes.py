@@ -1,0 +1,88 @@
+"""Short measurements of this machine: its memory, its disk, and our kernels on it."""
+
+import contextlib
+import random
+import statistics
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from expertstream.checkpoint import ModelFile, row_bytes
+from expertstream.kernels.linear import Matrix, linear
+from expertstream.kernels.memory import Region
+from expertstream.kernels.tape import Processor, Tape
+from expertstream.store.arena import footprint
+from expertstream.store.reader import Reader
+
+PROBE_BYTES = 256 << 20  # well beyond the processor's caches
+ROWS, COLUMNS = 1024, 2048
+READS_IN_FLIGHT, DISK_SECONDS = 12, 0.6
+_HARMLESS_BYTE = 0x2C  # in every weight format, it makes factors that are small, normal numbers
+
+
+def disk_bandwidth(file: ModelFile, slice_bytes: int, io: str = "auto") -> float:
+    """Bytes per second for slices at random places, read as the store reads them."""
+    size = min(slice_bytes, file.size)
+    in_flight = max(2, min(READS_IN_FLIGHT, (64 << 20) // size))
+    region, rng = Region(in_flight * footprint(size)), random.Random()
+    region.populate(0, region.nbytes)
+    reader, free, done = Reader(io, [file]), list(range(in_flight)), 0
+    try:
+        start = time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < DISK_SECONDS or not done:
+            while free:
+                slot, offset = free.pop(), rng.randrange(file.size - size + 1)
+                reader.add(slot, region.address + slot * footprint(size), file, offset, size)
+            reader.submit()
+            for slot, error in reader.collect(wait=True):
+                if error:
+                    raise error
+                free.append(slot)
+                done += 1
+    finally:
+        reader.cancel()
+    return done * size / elapsed
+
+
+class KernelProbe:
+    """Times the real kernels on weights that come from memory, as a model's do."""
+
+    def __init__(self, processor: Processor, nbytes: int) -> None:
+        self._processor, self._weights = processor, Region(nbytes)
+        self._weights.bytes[:] = _HARMLESS_BYTE
+
+    def seconds_per_weight(self, type: str, tokens: int = 1) -> float:
+        """For a batch of so many tokens."""
+        shape = (ROWS, row_bytes(type, COLUMNS))
+        size = shape[0] * shape[1]
+        count = max(1, min(self._weights.nbytes // size, 1024 // tokens))
+        tape, x = Tape(self._processor, Region(64 << 20)), np.ones((tokens, COLUMNS), np.float32)
+        for n in range(count):
+            with tape.scope():
+                matrix = Matrix(type, COLUMNS, self._weights.array(n * size, shape, np.uint8))
+                linear(tape, x, matrix)
+        tape.run()
+        seconds = []
+        for _ in range(9):
+            start = time.perf_counter()
+            tape.run()
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds) / (count * ROWS * COLUMNS)
+
+    def memory_bandwidth(self) -> float:
+        """Bytes per second. Float32 weights take so little arithmetic that memory is the limit."""
+        return 4 / self.seconds_per_weight("F32")
+
+
+@contextlib.contextmanager
+def kernel_probe(
+    threads: int, isa: str = "auto", nbytes: int = PROBE_BYTES
+) -> Iterator[KernelProbe]:
+    with contextlib.closing(Processor(threads, isa)) as processor:
+        yield KernelProbe(processor, nbytes)
+
+
+def memory_bandwidth(threads: int, nbytes: int = PROBE_BYTES) -> float:
+    with kernel_probe(threads, nbytes=nbytes) as probe:
+        return probe.memory_bandwidth()

@@ -1,0 +1,71 @@
+"""`expertstream plan`: where the memory will go and how fast it will be, before any download."""
+
+import shlex
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from expertstream.cli.options import JsonFlag, Knobs, ModelArgument, with_knobs
+from expertstream.cli.output import write_json, write_line, write_table
+from expertstream.settings import format_size, resolve, variable
+
+if TYPE_CHECKING:
+    from expertstream.bench.forecast import Forecast
+
+_ROOM_TO_SERVE = 128 << 20  # so that a grouped plan still fits beside the server's libraries
+
+
+@with_knobs
+def plan(knobs: Knobs, source: ModelArgument, as_json: JsonFlag = False) -> None:
+    """Show the memory plan and the expected speed. A hub model is not downloaded."""
+    from expertstream.bench.forecast import forecast
+
+    result = forecast(source, resolve(**knobs))
+    lines = _lines_to_paste(result, source, knobs)
+    if as_json:
+        write_json({**asdict(result), "lines": lines})
+        return
+    _show(result)
+    write_line("\nTo run it so:\n")
+    for line in lines:
+        write_line(line)
+
+
+def _lines_to_paste(result: "Forecast", source: str, knobs: Knobs) -> list[str]:
+    memory = min(result.budget_bytes, result.memory_bytes + _ROOM_TO_SERVE)
+    chosen = {"memory": f"{memory >> 20}M", **knobs, "context": result.context}
+    exports = [f"export {variable(name)}={shlex.quote(str(v))}" for name, v in chosen.items()]
+    return [*exports, f"expertstream chat {shlex.quote(source)}"]
+
+
+def _show(result: "Forecast") -> None:
+    from expertstream.bench.forecast import PROMPT_TOKENS
+
+    towers, speed = result.tower_bytes, result.speed
+    write_line(
+        f"{result.model} ({result.architecture}) has {format_size(towers)} of experts. "
+        f"In a budget of {format_size(result.budget_bytes)} it runs {result.path}.\n"
+    )
+    labels = {
+        "process": "interpreter and tokenizer",
+        "dense": "dense weights",
+        "kv_cache": f"KV cache, {result.context} tokens",
+        "scratch": f"scratch, {result.batch} tokens a pass",
+        "slots": f"{result.slots} slots, {result.parts['slots'] / towers:.0%} of the experts",
+        "mapped": "mapped experts",
+    }
+    rows = [(labels[name], format_size(size)) for name, size in result.parts.items() if size]
+    write_table(None, [*rows, ("at most", format_size(result.memory_bytes))], right=[1])
+    write_line(
+        f"\nThe smallest budget that works with this context is "
+        f"{result.smallest_budget_bytes >> 20}M.\n"
+    )
+    rows = [
+        ("prompt", f"about {speed.prefill_tok_s:.0f} tok/s, for {PROMPT_TOKENS} tokens"),
+        ("decode", f"about {speed.decode_tok_s:.1f} tok/s after those"),
+        ("memory", f"{speed.memory_bytes_s / 1e9:.1f} GB/s, measured"),
+    ]
+    if speed.disk_bytes_s is not None:
+        rows.append(("disk", f"{speed.disk_bytes_s / 1e9:.1f} GB/s, measured"))
+        rate = f"{speed.assumed_hit_rate:.0%}, assumed; `expertstream trace` measures it"
+        rows.append(("hit rate", rate))
+    write_table(None, rows)

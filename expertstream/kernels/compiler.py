@@ -1,0 +1,68 @@
+"""Numba in a child process, so that the 200 MB that it takes never count against the budget.
+
+The child is told a kernel's module and name, and answers with object code. Where that cannot work,
+as for a kernel defined in a script, the caller compiles in its own process instead.
+"""
+
+import contextlib
+import importlib
+import os
+import select
+import subprocess
+import sys
+
+IDLE_SECONDS = 5  # after which the child leaves by itself
+_SERVE = "import sys; sys.path[:] = sys.argv[1:]; from {} import serve; serve()"
+
+_child: subprocess.Popen[bytes] | None = None
+_parent = 0
+
+
+def compile_elsewhere(module: str, name: str, key: str) -> bytes | None:
+    """Callers take turns."""
+    for _ in range(2):  # the child may have left just now
+        try:
+            return _ask(f"{module} {name} {key}\n".encode()) or None
+        except (OSError, ValueError):
+            dismiss()
+        except BaseException:
+            dismiss()  # or the next question would get this one's answer
+            raise
+    return None
+
+
+def _ask(question: bytes) -> bytes:
+    global _child, _parent
+    if _child is None or _parent != os.getpid():
+        command = [sys.executable, "-I", "-c", _SERVE.format(__name__), *map(str, sys.path)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        _child, _parent = subprocess.Popen(command, **pipes), os.getpid()  # type: ignore[call-overload]
+    assert _child and _child.stdin and _child.stdout
+    _child.stdin.write(question)
+    _child.stdin.flush()
+    size = int(_child.stdout.readline())
+    code = _child.stdout.read(size)
+    if len(code) != size:
+        raise ValueError("the answer was cut short")
+    return code
+
+
+def dismiss() -> None:
+    global _child
+    child, _child = _child, None
+    if child and _parent == os.getpid():
+        with contextlib.suppress(OSError), child:
+            child.kill()
+
+
+def serve() -> None:
+    answers, sys.stdout = sys.stdout.buffer, sys.stderr
+    while select.select([sys.stdin], [], [], IDLE_SECONDS)[0]:
+        module, name, key = sys.stdin.readline().split()
+        try:
+            kernel = getattr(importlib.import_module(module), name)
+            code = kernel.compile() if kernel.key == key else b""
+        except Exception:  # the caller compiles it again, and so sees the error
+            code = b""
+        answers.write(b"%d\n%b" % (len(code), code))
+        answers.flush()
