@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from expertstream.kernels.gates import soft_cap
 from expertstream.kernels.jit import F32x2, I32x2
 from expertstream.kernels.linear import linear
 from expertstream.kernels.rowwise import add, note_non_finite, scale
@@ -54,18 +55,23 @@ class Decoder:
         *,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
+        logit_cap: float | None = None,
+        may_tie: bool = True,
+        final_norm: Block | None = None,
     ) -> None:
+        """With `may_tie`, a file that has no output matrix uses its embedding as one."""
         self.source, self.layers, self.rotaries = source, layers, rotaries
         self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+        self.logit_cap = logit_cap
         weights = source.weights
         table = weights.tensor("token_embd.weight", None, source.width)
         self.vocabulary_size = table.shape[0]
         tied = not weights.has("output.weight")
-        if tied and not source.settings.flag("tie_word_embeddings", True):
-            weights.tensor("output.weight")  # raises, naming it
+        if tied and not source.settings.flag("tie_word_embeddings", may_tie):
+            weights.require("output.weight")
         self.head = weights.matrix("token_embd" if tied else "output", *table.shape)
         self.embedding = Embedding(table, self.head.packed if tied else None)
-        self.final_norm = Norm(source, "output_norm")
+        self.final_norm = final_norm or Norm(source, "output_norm")
         self.trained_context = source.settings.count("context_length", most=2**31)
 
     def embed(self, p: Pass) -> F32x2:
@@ -76,6 +82,8 @@ class Decoder:
     def logits(self, p: Pass, x: F32x2) -> F32x2:
         logits = linear(p, self.final_norm(p, x), self.head)
         scale(p, logits, self.logit_scale)
+        if self.logit_cap:
+            soft_cap(p, logits, self.logit_cap)
         return logits
 
     def record(self, p: Pass) -> Pass:

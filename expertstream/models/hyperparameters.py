@@ -1,13 +1,13 @@
 """A model's settings under their GGUF names, checked before any reaches a kernel."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from expertstream.checkpoint import Checkpoint
 from expertstream.errors import CheckpointError
 
 LARGEST = 1 << 24  # of any count or length
+_LARGEST_FLOAT32 = 3.4e38
 
 # Where config.json keeps them, unless an architecture says otherwise. The first key present wins.
 _CONFIG_KEYS = {
@@ -26,12 +26,75 @@ _CONFIG_KEYS = {
     "rope.scaling.factor": "rope_parameters.factor rope_scaling.factor",
     "rope.scaling.original_context_length": "rope_parameters.original_max_position_embeddings "
     "rope_scaling.original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "rope_parameters.beta_fast rope_scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope_parameters.beta_slow rope_scaling.beta_slow",
+    "rope.scaling.yarn_truncate": "rope_parameters.truncate rope_scaling.truncate",
+    "rope.scaling.yarn_attn_factor": "rope_parameters.attention_factor "
+    "rope_scaling.attention_factor",
+    "rope.scaling.yarn_log_multiplier": "rope_parameters.mscale_all_dim "
+    "rope_scaling.mscale_all_dim",
+    "rope.share": "rope_parameters.partial_rotary_factor partial_rotary_factor",
+    "hidden_activation": "hidden_act",
 }
+
+# Settings that change the result, and the values with which they do not. Any other value is
+# refused unless the architecture has read the setting.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "hidden_activation": ("silu", "swish", "swiglu"),
+    **dict.fromkeys(
+        (
+            "attention.causal",
+            "attention.rope_pattern",
+            "num_loops",
+            "rope.scaling.yarn_attn_factor",
+            "rope.scaling.yarn_ext_factor",
+            "rope.share",
+        ),
+        (1,),
+    ),
+    **dict.fromkeys(
+        (
+            "attention.output_scale",
+            "attention.value_scale",
+            "embedding_scale",
+            "expert_group_count",
+            "expert_weights_scale",
+            "logit_scale",
+            "residual_scale",
+            "rope.scaling.alpha",
+            "rope.scaling.attn_factor",
+        ),
+        (0, 1),  # GGUF writes zero for a number that is not set
+    ),
+    **dict.fromkeys(
+        (
+            "attention.clamp_kqv",
+            "attention.max_alibi_bias",
+            "attention.qk_clip",
+            "attention.scale",
+            "attention.shared_kv_layers",
+            "attention.sliding_window",
+            "attention.temperature_scale",
+            "attn_logit_softcapping",
+            "embedding_length_per_layer_input",
+            "final_logit_softcapping",
+            "rope.scaling.yarn_log_multiplier",
+            "router_logit_softcapping",
+            "swiglu_clamp",
+            "swiglu_clamp_exp",
+            "swiglu_clamp_shexp",
+            "use_parallel_residual",
+        ),
+        (0,),
+    ),
+}
+_ROTATED_WEIGHTS = "prism.hadamard.version"  # such weights expect transformed inputs
 
 
 class Hyperparameters:
     def __init__(self, checkpoint: Checkpoint, config_keys: Mapping[str, str]) -> None:
         self._checkpoint, self._config_keys = checkpoint, {**_CONFIG_KEYS, **config_keys}
+        self._read: set[str] = set()
 
     def _names(self, key: str) -> list[str]:
         if self._checkpoint.format == "gguf":
@@ -40,6 +103,7 @@ class Hyperparameters:
 
     def get(self, key: str, default: Any = None) -> Any:
         """Unchecked."""
+        self._read.add(key)
         for name in self._names(key):
             value: Any = self._checkpoint.metadata
             for step in [name] if self._checkpoint.format == "gguf" else name.split("."):
@@ -47,6 +111,16 @@ class Hyperparameters:
             if value is not None:
                 return value
         return default
+
+    def unused(self) -> list[str]:
+        """The names of the settings that would change the result, and that nothing has read."""
+        names = [_ROTATED_WEIGHTS] if _ROTATED_WEIGHTS in self._checkpoint.metadata else []
+        for key, neutral in _NEUTRAL.items():
+            if key not in self._read:
+                value = self.get(key, [])
+                if any(v not in neutral for v in (value if isinstance(value, list) else [value])):
+                    names.append(self._names(key)[-1])
+        return names
 
     def refuse(self, key: str, expected: str) -> CheckpointError:
         name, value = (self._names(key) or [key])[-1], self.get(key)
@@ -74,10 +148,17 @@ class Hyperparameters:
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number. GGUF writes zero for one that is not set."""
-        value = self.get(key) or default
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
+        value = self.get(key, 0)
+        value = default if value == 0 else value
+        if not isinstance(value, int | float) or not 0 < value <= _LARGEST_FLOAT32:
             raise self.refuse(key, "a positive number")
         return float(value)
+
+    def one_of(self, key: str, allowed: Collection[Any], default: Any) -> Any:
+        value = self.get(key, default)
+        if value not in list(allowed):
+            raise self.refuse(key, " or ".join(map(repr, allowed)))
+        return value
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)

@@ -1,14 +1,17 @@
 """All that an architecture's `build` works from."""
 
+import re
 from collections.abc import Mapping
 
 from expertstream.checkpoint import Checkpoint, LayerTowers
-from expertstream.errors import CheckpointError
 from expertstream.models.cache import Cache
 from expertstream.models.hyperparameters import Hyperparameters
 from expertstream.models.weights import Weights
 
 MOST_LAYERS = 1024
+# Scales for quantising activations, and tables that follow from the settings.
+_HARMLESS = re.compile(r"\.input_scale$|\.rotary_emb\.inv_freq$")
+_LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 class Source:
@@ -29,7 +32,8 @@ class Source:
         blocks = settings.count("block_count", most=MOST_LAYERS)
         # Multi-token-prediction layers come last, and are never loaded.
         self.layers = range(blocks - settings.count("nextn_predict_layers", 0, 0, blocks - 1))
-        experts = settings.count("expert_count")
+        self._skipped_layers = range(len(self.layers), blocks)
+        self.experts = experts = settings.count("expert_count")
         self.top_k = settings.count("expert_used_count", most=experts)
         for number, layer in towers.items():
             if number not in self.layers:
@@ -38,9 +42,25 @@ class Source:
                 raise settings.refuse("expert_count", f"{layer.experts}, as in layer {number}")
 
     def towers_of(self, layer: int) -> LayerTowers:
-        if layer not in self.towers:
-            raise CheckpointError(f"{self.name} lacks the routed experts of layer {layer}.")
-        if self.towers[layer].width != self.width:
-            expected = f"{self.towers[layer].width}, as the experts of layer {layer} are wide"
+        """Where they are missing, that is noted and another layer's stand in."""
+        towers = self.towers.get(layer)
+        if towers is None or towers.gate is None:
+            for role in ("gate",) if towers else ("gate", "up", "down"):
+                gguf, other = f"blk.{layer}.ffn_{role}_exps.weight", f"layer {layer}'s {role} tower"
+                self.weights.missing[gguf if self.is_gguf else other] = None
+            return next(iter(self.towers.values()))
+        if towers.width != self.width:
+            expected = f"{towers.width}, as the experts of layer {layer} are wide"
             raise self.settings.refuse("embedding_length", expected)
-        return self.towers[layer]
+        self.weights.ignore(*towers.tensor_names)
+        return towers
+
+    def unused_tensors(self) -> list[str]:
+        """After `build`: those that it never asked for, and that could change the result."""
+
+        def is_skipped(name: str) -> bool:
+            layer = _LAYER.match(name)
+            return bool(layer and int(layer[1]) in self._skipped_layers)
+
+        names = self.weights.unclaimed()
+        return [name for name in names if not is_skipped(name) and not _HARMLESS.search(name)]

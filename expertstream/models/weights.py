@@ -1,7 +1,8 @@
 """Dense weights under their GGUF names.
 
 Asking for a tensor checks it and gives it a place in memory. Nothing is read until `load`, so a
-model can be built, and its memory planned, from headers alone.
+model can be built, and its memory planned, from headers alone. A tensor that is missing, or of a
+type that we cannot run, is noted and gets a stand-in, so that one build finds them all.
 """
 
 import math
@@ -10,13 +11,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from expertstream_native.formats import FORMATS
 from numpy.typing import DTypeLike
 
 from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor
 from expertstream.errors import CheckpointError
 from expertstream.kernels.linear import Matrix
 from expertstream.kernels.memory import HUGE_PAGE, Region, array_bytes, round_up
-from expertstream.kernels.native import Native, require_type
+from expertstream.kernels.native import Native
 
 _READ_BYTES, _READ_THREADS = 16 << 20, 4
 
@@ -52,10 +54,21 @@ class Weights:
         self._reads: list[tuple[Tensor, np.ndarray]] = []
         self._conversions: list[Callable[[Native], None]] = []
         self.types: set[str] = set()
+        self.missing: dict[str, None] = {}  # in the order asked for
+        self.unreadable: dict[str, str] = {}  # the type of each
+        self._claimed: set[str] = set()
 
     @property
     def nbytes(self) -> int:
         return round_up(self._used, HUGE_PAGE)
+
+    @property
+    def matrix_weights(self) -> dict[str, int]:
+        """How many weights of each type are kept packed. Every token multiplies by them all."""
+        counts: dict[str, int] = {}
+        for tensor, _ in self._reads:
+            counts[tensor.type] = counts.get(tensor.type, 0) + math.prod(tensor.shape)
+        return counts
 
     def _stored_name(self, name: str) -> str:
         if self.checkpoint.format == "gguf":
@@ -70,15 +83,41 @@ class Weights:
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """A tensor that stays on disk. A length of None is taken from the file."""
-        tensor = self.checkpoint.tensor(self._stored_name(name))
-        if len(shape) == len(tensor.shape):
+        name = self._stored_name(name)
+        self._claimed.add(name)
+        tensor = self.checkpoint.tensors.get(name)
+        if tensor and len(shape) == len(tensor.shape):
             shape = tuple(want or found for want, found in zip(shape, tensor.shape, strict=True))
-        self.checkpoint.tensor(tensor.name, [length or 1 for length in shape])
-        require_type(tensor.type, tensor.name)
+        lengths = tuple(length or 1 for length in shape)
+        if tensor is None:
+            self.missing[name] = None
+        elif not self.missing:  # else what is expected may come from a stand-in
+            self.checkpoint.tensor(name, lengths)
+        if tensor and tensor.type not in FORMATS:
+            self.unreadable[name] = tensor.type
+        if tensor is None or self._is_hopeless:
+            return Tensor(name, self.checkpoint.files[0], 0, 0, "F32", lengths)
         self.types.add(tensor.type)
         return tensor
 
+    def require(self, *names: str) -> None:
+        """For tensors that a shared block takes as optional, and this architecture does not."""
+        self.missing |= {self._stored_name(name): None for name in names if not self.has(name)}
+
+    def ignore(self, *names: str) -> None:
+        """For tensors that cannot change the result, or that are read elsewhere."""
+        self._claimed.update(map(self._stored_name, names))
+
+    def unclaimed(self) -> list[str]:
+        return [name for name in self.checkpoint.tensors if name not in self._claimed]
+
+    @property
+    def _is_hopeless(self) -> bool:
+        return bool(self.missing or self.unreadable)
+
     def place(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        if self._is_hopeless:
+            return np.broadcast_to(np.zeros((), dtype), shape)
         if self._used + array_bytes(shape, dtype) > self._region.nbytes:
             raise CheckpointError(f"{self.checkpoint.name} has too few weights for its settings.")
         array = self._region.array(self._used, shape, dtype)

@@ -2,22 +2,36 @@
 
 A module has `build(source) -> Decoder`, and may set:
 
-    ACTIVATION    of the routed experts, if it is not SwiGLU
     MODEL_TYPE    config.json's name for it, if safetensors checkpoints run too; and with it,
     CONFIG_KEYS   settings, and
     TENSOR_NAMES  tensors of a layer, that are not where such checkpoints usually keep them
+    ACTIVATION    of the routed experts, if it is not SwiGLU; and with it,
+    FAMILY        all of config.json's names for it, so that `open_experts` knows them too
 """
 
 import pkgutil
 from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
+
+from expertstream_native.formats import FORMATS
 
 from expertstream.checkpoint import Checkpoint, LayerTowers
-from expertstream.errors import UnsupportedError
-from expertstream.kernels.activation import ACTIVATIONS, Activation
+from expertstream.checkpoint.sources import some
+from expertstream.errors import CheckpointError, UnsupportedError
+from expertstream.kernels.activation import Activation
+from expertstream.models.activations import stated_activation
 from expertstream.models.decoder import Decoder
 from expertstream.models.source import Source
+
+
+class Obstacle(NamedTuple):
+    """One reason why a model cannot run."""
+
+    kind: str
+    names: list[str]  # all that it concerns; the message may give only some
+    error: CheckpointError
 
 
 def architectures(format: str) -> dict[str, ModuleType]:
@@ -31,19 +45,85 @@ def architectures(format: str) -> dict[str, ModuleType]:
 
 
 def expert_activation(checkpoint: Checkpoint) -> Activation:
-    module = architectures(checkpoint.format).get(checkpoint.architecture)
-    return getattr(module, "ACTIVATION", ACTIVATIONS["swiglu"])
+    for name, module in architectures("gguf").items():
+        names = (name, *getattr(module, "FAMILY", ()))
+        if hasattr(module, "ACTIVATION") and checkpoint.architecture in names:
+            return module.ACTIVATION
+    return stated_activation(checkpoint)
 
 
 def build_decoder(checkpoint: Checkpoint, towers: Mapping[int, LayerTowers]) -> Decoder:
     """Check the model and lay it out. No weight is read."""
-    known = architectures(checkpoint.format)
-    if checkpoint.architecture not in known:
-        raise UnsupportedError(
-            f"{checkpoint.name} has the architecture {checkpoint.architecture or 'unstated'!r}, "
-            f"which we cannot run from {checkpoint.format}. These work: {', '.join(known)}. "
-            "open_experts() serves the experts of any."
-        )
-    module = known[checkpoint.architecture]
+    decoder, obstacles = survey(checkpoint, towers)
+    if decoder is None:
+        raise obstacles[0].error
+    return decoder
+
+
+def unknown_architecture(checkpoint: Checkpoint) -> Obstacle | None:
+    known, name = architectures(checkpoint.format), checkpoint.architecture or "unstated"
+    if name in known:
+        return None
+    error = UnsupportedError(
+        f"{checkpoint.name} has the architecture {name!r}, "
+        f"which we cannot run from {checkpoint.format}. These work: {', '.join(known)}. "
+        "open_experts() serves the experts of any."
+    )
+    return Obstacle("architecture", [name], error)
+
+
+def unknown_types(types: Mapping[str, str]) -> Obstacle | None:
+    """`types` goes by the names of tensors."""
+    examples = {type: name for name, type in reversed(list(types.items())) if type not in FORMATS}
+    if not examples:
+        return None
+    found = ", ".join(f"{name} has the type {type}" for type, name in sorted(examples.items()))
+    error = UnsupportedError(f"{found}, which we cannot run. These work: {', '.join(FORMATS)}.")
+    return Obstacle("types", sorted(examples), error)
+
+
+def survey(
+    checkpoint: Checkpoint, towers: Mapping[int, LayerTowers]
+) -> tuple[Decoder | None, list[Obstacle]]:
+    """The model laid out, or as many of the obstacles to that as one attempt can find."""
+    if obstacle := unknown_architecture(checkpoint):
+        return None, [obstacle]
+    module = architectures(checkpoint.format)[checkpoint.architecture]
     names = getattr(module, "CONFIG_KEYS", {}), getattr(module, "TENSOR_NAMES", {})
-    return module.build(Source(checkpoint, towers, *names))
+    source, decoder, obstacles = None, None, []
+    try:
+        source = Source(checkpoint, towers, *names)
+        decoder = module.build(source)
+    except CheckpointError as error:
+        obstacles.append(Obstacle("settings", [], error))
+    if source:
+        obstacles[:0] = _absences(source, towers)
+        obstacles += _leftovers(source) if decoder else []
+    return None if obstacles else decoder, obstacles
+
+
+def _absences(source: Source, towers: Mapping[int, LayerTowers]) -> list[Obstacle]:
+    obstacles = []
+    if missing := list(source.weights.missing):
+        tensors = "tensors" if missing[1:] else "tensor"
+        message = f"{source.name} lacks the {tensors} {some(missing, 8)}, which the model needs."
+        obstacles.append(Obstacle("missing tensors", missing, CheckpointError(message)))
+    types = {tower.name: tower.type for layer in towers.values() for tower in layer.towers}
+    if obstacle := unknown_types(types | source.weights.unreadable):
+        obstacles.append(obstacle)
+    return obstacles
+
+
+def _leftovers(source: Source) -> list[Obstacle]:
+    """To pass over these would give wrong text, with no sign that it is wrong."""
+    obstacles = []
+    leftovers = {"tensors": source.unused_tensors(), "settings": source.settings.unused()}
+    for what, names in leftovers.items():
+        if names:
+            error = UnsupportedError(
+                f"{source.name} has {what} that would change the result, and that we do not "
+                f"support in this architecture: {some(names, 8)}. "
+                "open_experts() still serves its experts."
+            )
+            obstacles.append(Obstacle(f"unsupported {what}", names, error))
+    return obstacles

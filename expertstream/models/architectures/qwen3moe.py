@@ -1,8 +1,7 @@
 """Qwen3-MoE: queries and keys are normalised head by head."""
 
-from expertstream.kernels.top_k import Choice
 from expertstream.models.blocks.attention import Attention
-from expertstream.models.blocks.feed_forward import Dense, Routed
+from expertstream.models.blocks.feed_forward import Dense, Routed, routing
 from expertstream.models.blocks.rotary import rotary
 from expertstream.models.decoder import Decoder, Layer
 from expertstream.models.source import Source
@@ -15,8 +14,7 @@ def build(source: Source) -> Decoder:
     if source.settings.flag("sliding", False):
         raise source.settings.refuse("sliding", "false")
     rope = rotary(source)
-    normalize = source.settings.flag("expert_weights_norm", default=source.is_gguf)
-    choice = Choice(source.top_k, normalize=normalize)
+    choice = routing(source, normalize=source.is_gguf)
 
     def layer(n: int) -> Layer:
         is_dense = source.weights.has(f"blk.{n}.ffn_gate.weight")

@@ -2,13 +2,23 @@
 
 from expertstream.kernels.attention import Span, attend, remember
 from expertstream.kernels.jit import F32x2
-from expertstream.kernels.linear import linear, linears
+from expertstream.kernels.linear import Matrix, linear, linears
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary, head_size
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 
 NO_WINDOW = 2**40
+
+
+def sliding_windows(source: Source, period: int | None = None) -> list[int | None]:
+    """Each layer's window. A file flags the layers that have one, or says how often one has not."""
+    settings, key = source.settings, "attention.sliding_window_pattern"
+    window = settings.count("attention.sliding_window")
+    if isinstance(settings.get(key), list):
+        return [window if settings.count_of_layer(key, n, least=0) else None for n in source.layers]
+    period = settings.count(key, period, least=0)
+    return [None if period and (n + 1) % period == 0 else window for n in source.layers]
 
 
 class Attention:
@@ -20,33 +30,68 @@ class Attention:
         *,
         scale: float | None = None,
         norm_heads: bool = False,
+        norm_rows: bool = False,
+        norm_values: bool = False,
+        keys_as_values: bool = False,
+        sinks: bool = False,
         window: int | None = None,
+        suffix: str = "",
     ) -> None:
+        """
+        norm_heads      queries and keys are normalised head by head,
+        norm_rows       or over all heads at once
+        norm_values     values are normalised head by head, with no weight
+        keys_as_values  the keys' matrix gives the values too
+        sinks           each head has a learned score that competes with those of the tokens
+        suffix          of the settings that give the size of a head
+        """
         settings, weights, block = source.settings, source.weights, f"blk.{layer}"
         self.heads = settings.count_of_layer("attention.head_count", layer)
         self.kv_heads = settings.count_of_layer("attention.head_count_kv", layer, self.heads)
         if self.heads % self.kv_heads:
             raise settings.refuse("attention.head_count_kv", f"a divisor of {self.heads}")
-        self.size = size = head_size(source)
+        self.size = size = head_size(source, suffix)
+        settings.one_of(f"attention.value_length{suffix}", [size], size)
         self.rotary, self.scale = rotary, scale or size**-0.5
-        self.q = weights.matrix(f"{block}.attn_q", self.heads * size, source.width)
-        self.k = weights.matrix(f"{block}.attn_k", self.kv_heads * size, source.width)
-        self.v = weights.matrix(f"{block}.attn_v", self.kv_heads * size, source.width)
-        self.out = weights.matrix(f"{block}.attn_output", source.width, self.heads * size)
-        self.q_norm = Norm(source, f"{block}.attn_q_norm", size) if norm_heads else None
-        self.k_norm = Norm(source, f"{block}.attn_k_norm", size) if norm_heads else None
+        q_rows, kv_rows = self.heads * size, self.kv_heads * size
+        rows = {"q": q_rows, "k": kv_rows} | ({} if keys_as_values else {"v": kv_rows})
+        self.projections = _projections(source, block, rows)
+        self.out = weights.matrix(f"{block}.attn_output", source.width, q_rows)
+        self.q_norm = self.k_norm = None
+        if norm_heads or norm_rows:
+            self.q_norm = Norm(source, f"{block}.attn_q_norm", q_rows if norm_rows else size)
+            self.k_norm = Norm(source, f"{block}.attn_k_norm", kv_rows if norm_rows else size)
+        self.v_norm = Norm(source, None, size) if norm_values else None
+        self.sinks = weights.floats(f"{block}.attn_sinks.weight", self.heads) if sinks else None
         self.keys = source.cache.entries(self.kv_heads, size, window)
         self.values = source.cache.entries(self.kv_heads, size, window)
 
     def __call__(self, p: Pass, x: F32x2) -> F32x2:
-        q, k, v = linears(p, x, self.q, self.k, self.v)
+        projected = linears(p, x, *self.projections)
+        q, k, v = projected[0], projected[1], projected[-1]
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(p, q), self.k_norm(p, k)
-        self.rotary(p, q, self.heads)
-        self.rotary(p, k, self.kv_heads)
+        if self.v_norm:
+            v = self.v_norm(p, v)
         span = Span(p.start, self.keys.pages, self.keys.window or NO_WINDOW)
         keys, values = self.keys.array, self.values.array
+        remember(p, v, values, span)  # before the keys turn, which may be the same array
+        self.rotary(p, q, self.heads)
+        self.rotary(p, k, self.kv_heads)
         remember(p, k, keys, span)
-        remember(p, v, values, span)
-        mixed = attend(p, q, self.heads, keys, values, self.size, span, self.scale)
+        mixed = attend(p, q, self.heads, keys, values, self.size, span, self.scale, self.sinks)
         return linear(p, mixed, self.out)
+
+
+def _projections(source: Source, block: str, rows: dict[str, int]) -> list[Matrix]:
+    """A converter may have stacked them in one tensor."""
+    weights, width = source.weights, source.width
+    if not weights.has(f"{block}.attn_qkv.weight"):
+        return [weights.matrix(f"{block}.attn_{name}", n, width) for name, n in rows.items()]
+    fused = weights.matrix(f"{block}.attn_qkv", sum(rows.values()), width)
+    matrices, start = [], 0
+    for count in rows.values():
+        part, start = slice(start, start + count), start + count
+        bias = None if fused.bias is None else fused.bias[part]
+        matrices.append(Matrix(fused.type, width, fused.packed[part], bias))
+    return matrices

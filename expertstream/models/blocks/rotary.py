@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from expertstream.errors import CheckpointError
 from expertstream.kernels.jit import F32x2, F64x1
 from expertstream.kernels.rotary import rotate, turns
 from expertstream.models.forward import Pass
@@ -24,25 +25,48 @@ class Rotary:
         rotate(p, x, heads, p.turns[self], self.side_by_side, skip)
 
 
-def head_size(source: Source) -> int:
-    heads = source.settings.count("attention.head_count")
-    return source.settings.count("attention.key_length", source.width // heads, most=4096)
+def head_size(source: Source, suffix: str = "") -> int:
+    """The suffix `_swa` gives that of the layers with a window, in models where it differs."""
+    usual = source.width // source.settings.count("attention.head_count")
+    return source.settings.count(f"attention.key_length{suffix}", usual, most=4096)
 
 
-def rotary(source: Source, side_by_side: bool = False) -> Rotary:
-    """The embedding that the model's usual settings describe."""
-    settings, most = source.settings, head_size(source)
-    size = settings.count("rope.dimension_count", most, most=most)
+def plain_rotary(
+    source: Source, side_by_side: bool = False, size: int | None = None, suffix: str = ""
+) -> Rotary:
+    """Without scaling. `size` is the most of a head that can turn, if that is not all of it."""
+    settings, most = source.settings, size or head_size(source, suffix)
+    size = settings.count(f"rope.dimension_count{suffix}", most, most=most)
     if size % 2:
-        raise settings.refuse("rope.dimension_count", "even")
-    base = settings.number("rope.freq_base", 10000)
-    frequencies = base ** (-np.arange(0, size, 2) / size)
+        raise settings.refuse(f"rope.dimension_count{suffix}", "even")
+    base = settings.number(f"rope.freq_base{suffix}", 10000)
+    return Rotary(base ** (-np.arange(0, size, 2) / size), side_by_side)
+
+
+def slow_down_by_tensor(source: Source, rope: Rotary) -> None:
+    """Converters fold other kinds of scaling into `rope_freqs`: a divisor for each frequency."""
+    divisors = source.weights.floats("rope_freqs.weight", len(rope.frequencies))
+
+    def divide(_: object) -> None:
+        if not np.all(divisors > 0):
+            raise CheckpointError(f"{source.name}: rope_freqs.weight must be positive throughout.")
+        rope.frequencies /= divisors
+
+    source.weights.after_load(divide)
+
+
+def rotary(source: Source, side_by_side: bool = False, size: int | None = None) -> Rotary:
+    """The embedding that the model's usual settings describe."""
+    settings = source.settings
+    frequencies = plain_rotary(source, side_by_side, size).frequencies
+    size, base = 2 * len(frequencies), settings.number("rope.freq_base", 10000)
+    magnitude = settings.number("rope.scaling.attn_factor", 1)
     scaling = settings.get("rope.scaling.type", "linear")
     if scaling in ("none", "default"):
-        return Rotary(frequencies, side_by_side)
-    factor = settings.number("rope.scaling.factor", 1)
+        return Rotary(frequencies, side_by_side, magnitude)
+    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1))
     if scaling == "linear":
-        return Rotary(frequencies / factor, side_by_side)
+        return Rotary(frequencies / factor, side_by_side, magnitude)
     if scaling != "yarn" or base <= 1:
         raise settings.refuse("rope.scaling.type", "none, linear, or yarn with a base above 1")
     trained = settings.count(
@@ -53,10 +77,11 @@ def rotary(source: Source, side_by_side: bool = False) -> Rotary:
         return size * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(base))
 
     # Fast pairs keep their speed, slow ones are stretched by the factor, and a ramp joins them.
-    low = max(0, math.floor(pair_that_turns(settings.number("rope.scaling.yarn_beta_fast", 32))))
-    high = min(
-        size - 1, math.ceil(pair_that_turns(settings.number("rope.scaling.yarn_beta_slow", 1)))
-    )
+    low = pair_that_turns(settings.number("rope.scaling.yarn_beta_fast", 32))
+    high = pair_that_turns(settings.number("rope.scaling.yarn_beta_slow", 1))
+    if settings.flag("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(0, low), min(size - 1, high)
     stretched = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
-    magnitude = 1 + 0.1 * math.log(max(factor, 1))
+    magnitude *= 1 + 0.1 * math.log(max(factor, 1))
     return Rotary(frequencies * (1 - stretched + stretched / factor), side_by_side, magnitude)

@@ -92,7 +92,8 @@ class Sample:
         digest = hashlib.sha256(repr(sorted(self.settings.items())).encode())
         for name, tensor in sorted(self.tensors.items()):
             # Rounded, since the last bit of a random number depends on the maths library.
-            digest.update(name.encode() + np.rint(tensor * 8).astype(np.int32).tobytes())
+            rounded = np.rint(tensor.clip(-1e6, 1e6) * 8).astype(np.int32)
+            digest.update(name.encode() + rounded.tobytes())
         return digest.hexdigest()
 
 

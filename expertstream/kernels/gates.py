@@ -1,0 +1,62 @@
+"""In-place products with something that is computed or learned, and the soft cap on logits."""
+
+import numpy as np
+
+from expertstream.kernels.activation import sigmoid
+from expertstream.kernels.jit import F32x1, F32x2, I32x2, kernel
+from expertstream.kernels.tape import Tape
+
+
+@kernel
+def _scale_by_sigmoid(token: int, /, x: F32x2, gate: F32x2) -> None:
+    row, gates = x[token], gate[token]
+    if len(gates) == 1:
+        factor = sigmoid(gates[0])
+        for i in range(len(row)):
+            row[i] *= factor
+    else:
+        for i in range(len(row)):
+            row[i] *= sigmoid(gates[i])
+
+
+def scale_by_sigmoid(tape: Tape, x: F32x2, gate: F32x2) -> None:
+    """x *= sigmoid(gate), with one gate for each token or one for each value."""
+    assert gate.shape in (x.shape, (len(x), 1))
+    tape.add(_scale_by_sigmoid.bind(x, gate), len(x))
+
+
+@kernel
+def _scale_by_weight(token: int, /, x: F32x2, weight: F32x1) -> None:
+    row, factor = x[token], weight[0]
+    for i in range(len(row)):
+        row[i] *= factor
+
+
+def scale_by_weight(tape: Tape, x: F32x2, weight: F32x1) -> None:
+    """x *= weight[0], which need not be loaded yet."""
+    assert len(weight) == 1
+    tape.add(_scale_by_weight.bind(x, weight), len(x))
+
+
+@kernel
+def _scale_by_expert(token: int, /, weights: F32x2, ids: I32x2, factors: F32x1) -> None:
+    for rank in range(ids.shape[1]):
+        weights[token, rank] *= factors[ids[token, rank]]
+
+
+def scale_by_expert(tape: Tape, weights: F32x2, ids: I32x2, factors: F32x1) -> None:
+    """weights *= factors[ids]"""
+    assert weights.shape == ids.shape
+    tape.add(_scale_by_expert.bind(weights, ids, factors), len(ids))
+
+
+@kernel
+def _soft_cap(token: int, /, x: F32x2, cap: float) -> None:
+    row, steepness = x[token], np.float32(2 / cap)
+    for i in range(len(row)):
+        row[i] = np.float32(2 * cap) * (sigmoid(row[i] * steepness) - np.float32(0.5))
+
+
+def soft_cap(tape: Tape, x: F32x2, cap: float) -> None:
+    """x = cap * tanh(x / cap)"""
+    tape.add(_soft_cap.bind(x, cap), len(x))

@@ -1,0 +1,18 @@
+"""MiniMax-M2: queries and keys are normalised over all heads, and routing is by biased sigmoid."""
+
+from expertstream.models.blocks.attention import Attention
+from expertstream.models.blocks.feed_forward import Routed, routing
+from expertstream.models.blocks.rotary import rotary
+from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.source import Source
+
+
+def build(source: Source) -> Decoder:
+    rope, choice = rotary(source), routing(source, sigmoid=True)
+
+    def layer(n: int) -> Layer:
+        source.weights.require(f"blk.{n}.exp_probs_b.bias")
+        attention = Attention(source, n, rope, norm_rows=True)
+        return Layer(source, n, attention, Routed(source, n, choice))
+
+    return Decoder(source, [layer(n) for n in source.layers], [rope], may_tie=False)
