@@ -20,6 +20,7 @@ from expertstream.runtime.backend import Backend, PromptProgress
 from expertstream.runtime.engine import Engine
 from expertstream.settings import resolve, variable
 from expertstream.text import thinking
+from expertstream.text.conversation import prepare_conversation
 
 Messages = SequenceOf[Mapping[str, Any]]
 
@@ -178,6 +179,27 @@ class Model(Handle):
         **options: Any,
     ) -> Answer:
         """Answer a conversation, through the chat template. Options are as in `generate`."""
+        prompt = self.chat_prompt(
+            messages,
+            system=system,
+            tools=tools,
+            reasoning_effort=reasoning_effort,
+            enable_thinking=enable_thinking,
+            template_arguments=template_arguments,
+        )
+        return self.generate(prompt, **options)
+
+    def chat_prompt(
+        self,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        tools: Messages | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The tokens that `chat` would continue. It does not wait for the model to be free."""
         template = self.chat_template
         if tools is not None and not (
             isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
@@ -186,5 +208,6 @@ class Model(Handle):
         arguments = thinking.template_arguments(
             template.source, template_arguments, reasoning_effort, enable_thinking
         )
-        prompt = template.encode(_with_system(messages, system), tools=tools or None, **arguments)
-        return self.generate(prompt, **options)
+        given = _with_system(messages, system)
+        messages, tools = prepare_conversation(template.source, given, tools)
+        return template.encode(messages, tools=tools, **arguments)

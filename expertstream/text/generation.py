@@ -30,7 +30,7 @@ class Piece:
     top: tuple[tuple[int, float], ...] = ()  # (token, log-probability), best first
 
 
-class _StopStrings:
+class StopStrings:
     """Cuts text at the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -104,7 +104,7 @@ class Generation:
         self._tokenizer = tokenizer
         self._sampler = Sampler(sampling)
         self._limit = limit
-        self._stops = _StopStrings(tuple(stops))
+        self._stops = StopStrings(tuple(stops))
         self._logprobs = logprobs
         self._stream = tokenizer.stream(special)
 
@@ -130,6 +130,7 @@ class Generation:
                 self.close()  # the model may have taken the tokens, so a retry could double them
                 raise
             yield piece
+        self.close()  # only now, as it may take a while and the last piece should not wait
 
     def close(self) -> None:
         """Compute nothing more, and let go of the model."""
@@ -153,7 +154,7 @@ class Generation:
         text = self._stops.push(text + self._stream.flush() if last else text, last=last)
         if last or self._stops.found:
             self.finish_reason = "stop" if ended or self._stops.found else "length"
-            self.close()
+            self._feed = None
 
         if self._logprobs is None:
             return Piece(token, text)

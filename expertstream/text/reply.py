@@ -59,7 +59,7 @@ class ReplyParser:
         self._after_marker = False
         self._answered = False
         self._call: str | None = None  # the marker or header that began the call being read
-        self.in_reasoning = prompt_end.rstrip().endswith(format.reasoning[0])
+        self.in_reasoning = format.opens_reasoning(prompt_end)
         if self.in_reasoning or prompt_end.rstrip().endswith(format.reasoning[1]):
             self._after_marker = True
 

@@ -16,6 +16,9 @@ class ReplyFormat:
     around_name: tuple[str, str] = ("", "")  # how a call begins, before and after the tool's name
     wrapper: tuple[str, ...] = ()  # tags that may stand round the answer
 
+    def opens_reasoning(self, prompt_end: str) -> bool:
+        return prompt_end.rstrip().endswith(self.reasoning[0])
+
     def call_opening(self, name: str | None, *, in_reasoning: bool = False) -> str:
         """Text that, put after the prompt, leaves the model no choice but to call a tool."""
         before, after = self.around_name

@@ -1,0 +1,45 @@
+"""`expertstream serve`: the OpenAI API."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from expertstream.cli.options import Knobs, ModelArgument, with_some_knobs
+from expertstream.errors import ExpertStreamError, SettingsError
+from expertstream.settings import KNOBS, parse_size
+
+_EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn")
+_LEAST_BODY, _MOST_BODY = 1 << 10, 64 << 20
+
+
+@with_some_knobs(*KNOBS)
+def serve(
+    source: ModelArgument,
+    knobs: Knobs,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is everywhere.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="P", help="The port; 0 takes a free one.")
+    ] = 8000,
+    queue: Annotated[
+        int, typer.Option(min=0, max=1024, metavar="N", help="Requests that may wait.")
+    ] = 16,
+    max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "512K",
+    grace: Annotated[
+        int,
+        typer.Option(min=0, max=86400, metavar="S", help="Seconds to finish in, after SIGTERM."),
+    ] = 10,
+) -> None:
+    """Serve the OpenAI API."""
+    body_bytes = parse_size(max_body)
+    if not _LEAST_BODY <= body_bytes <= _MOST_BODY:
+        raise SettingsError(f"--max-body must be from 1K to 64M, not {max_body!r}")
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise ExpertStreamError(
+            f"serving needs {', '.join(missing)}. Run: pip install 'expertstream[serve]'"
+        )
+    from expertstream import serve as api
+
+    api.serve(source, host, port, api.Limits(queue, body_bytes, grace), **knobs)

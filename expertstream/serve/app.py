@@ -1,0 +1,167 @@
+"""The routes. They run on the event loop, and leave all that takes time to other threads."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from expertstream.model import Model
+from expertstream.serve.failures import ApiError, client_left, stopping
+from expertstream.serve.figures import Figures
+from expertstream.serve.guard import OPEN_PATH, Guard
+from expertstream.serve.job import Job
+from expertstream.serve.limits import Limits
+from expertstream.serve.prepare import Order, prepare_chat, prepare_completion
+from expertstream.serve.responses import JsonResponse, send_stream, send_whole
+from expertstream.serve.schema import ResizeBody, parse
+from expertstream.serve.shapes import shape_of
+from expertstream.serve.worker import Worker
+
+Prepare = Callable[[Model, bytes], Order]
+_RESIZE_BODY_BYTES = 1024
+
+
+class App:
+    """The ASGI application for one model."""
+
+    def __init__(self, model: Model, limits: Limits, api_key: str | None = None) -> None:
+        self._model, self.limits = model, limits
+        self._tokenizer = model.tokenizer  # loaded now, while nobody waits
+        self._started = int(time.time())
+        self._admitted = 0
+        self._resizing = False
+        self._figures = Figures(model)
+        self._preparer = ThreadPoolExecutor(1, "expertstream-prepare")
+        self.worker = Worker(model, self._figures.record)
+        self.routes = [
+            Route(OPEN_PATH, self._health),
+            Route("/metrics", self._metrics),
+            Route("/stats", self._stats),
+            Route("/resize", self._resize, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route("/v1/chat/completions", _Generating(self, prepare_chat), methods=["POST"]),
+            Route("/v1/completions", _Generating(self, prepare_completion), methods=["POST"]),
+        ]
+        self._guard = Guard(Router(self.routes, redirect_slashes=False), api_key, self._figures)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # with this, the router raises its errors for the guard to shape
+        await self._guard(scope, receive, send)
+
+    def close(self) -> None:
+        self.worker.close()
+        self._preparer.shutdown(cancel_futures=True)
+
+    async def _health(self, request: Request) -> Response:
+        if self.worker.draining:
+            raise stopping()
+        return JsonResponse({"status": "ok"})
+
+    async def _metrics(self, request: Request) -> Response:
+        text = self._figures.metrics(self.worker.running, self.worker.waiting)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _stats(self, request: Request) -> Response:
+        return JsonResponse(self._figures.stats(self.worker.running, self.worker.waiting))
+
+    async def _models(self, request: Request) -> Response:
+        return JsonResponse({"object": "list", "data": [self._card()]})
+
+    async def _one_model(self, request: Request) -> Response:
+        if request.path_params["name"] != self._model.name:
+            raise ApiError(404, "model_not_found", f"this server has only {self._model.name}")
+        return JsonResponse(self._card())
+
+    def _card(self) -> dict[str, object]:
+        return {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "expertstream",
+            "max_model_len": self._model.context,
+        }
+
+    async def _resize(self, request: Request) -> Response:
+        body = parse(ResizeBody, await self._read(request, _RESIZE_BODY_BYTES))
+        if self._resizing:
+            raise ApiError(409, "resize_in_progress", "another resize has not finished yet")
+        self._resizing = True
+        try:
+            # It takes the model's lock, and so its turn between two tokens.
+            await asyncio.to_thread(self._model.resize, body.memory, slots=body.slots)
+        finally:
+            self._resizing = False
+        return JsonResponse({"store": self._model.store_info})
+
+    async def _read(self, request: Request, most: int) -> bytes:
+        too_large = partial(ApiError, 413, "body_too_large", f"the body may have {most} bytes")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large()
+        body = bytearray()
+        try:
+            async with asyncio.timeout(self.limits.client_seconds):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > most:
+                        raise too_large()
+        except TimeoutError:
+            message = f"the body did not arrive in {self.limits.client_seconds:g} s"
+            raise ApiError(408, "client_too_slow", message) from None
+        return bytes(body)
+
+    async def generate(self, prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
+        # A place is taken before the body is read, so that the places bound all that is held.
+        if self.worker.draining:
+            raise stopping()
+        if self._admitted > self.limits.queue:
+            message = f"the queue of {self.limits.queue} requests is full; try again later"
+            raise ApiError(429, "queue_full", message)
+        self._admitted += 1
+        try:
+            order = await self._order(prepare, Request(scope, receive))
+            await self._run(Job(order, self.limits.client_seconds), scope, receive, send)
+        finally:
+            self._admitted -= 1
+
+    async def _order(self, prepare: Prepare, request: Request) -> Order:
+        body = await self._read(request, self.limits.body_bytes)
+        most = self.limits.most_brackets
+        if body.count(b"{") + body.count(b"[") > most:
+            raise ApiError(413, "body_too_large", f"the body may have {most} opening brackets")
+        return await asyncio.wrap_future(self._preparer.submit(prepare, self._model, body))
+
+    async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            self.worker.cancel(job, client_left())
+
+        shape = shape_of(job, self._model.name, self._tokenizer)
+        self.worker.submit(job)
+        watcher = asyncio.create_task(watch())
+        try:
+            if job.order.stream:
+                await send_stream(job, shape, self.limits, scope, receive, send)
+            else:
+                await send_whole(job, shape, scope, receive, send)
+        finally:
+            watcher.cancel()
+            self.worker.cancel(job, client_left())
+
+
+class _Generating:
+    """A route that keeps its place in the queue until its response has been sent."""
+
+    def __init__(self, app: App, prepare: Prepare) -> None:
+        self._app, self._prepare = app, prepare
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app.generate(self._prepare, scope, receive, send)

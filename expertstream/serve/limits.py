@@ -1,0 +1,30 @@
+"""What a client may ask of the server's memory and time."""
+
+from dataclasses import dataclass
+
+MOST_STOPS, LONGEST_STOP, MOST_BIASES, MOST_TOP_LOGPROBS = 16, 256, 1024, 20
+MOST_HELD_LOGPROBS = 20_000  # in an answer that is not streamed, and so is kept whole
+MOST_UNSENT = 64  # tokens that a stream may run ahead of its client
+MOST_CONNECTIONS = 256
+
+# One request at a time is parsed and tokenised, which takes many times its size.
+_PREPARING_FACTOR = 48
+
+
+@dataclass(frozen=True)
+class Limits:
+    queue: int = 16  # requests that may wait, beside the one that runs
+    body_bytes: int = 512 << 10
+    grace_seconds: float = 10  # for the running request, once the server is told to stop
+    keep_alive_seconds: float = 5
+    client_seconds: float = 30  # for a client to send its body, or to take more of a stream
+
+    @property
+    def most_brackets(self) -> int:
+        """Each may become an object, which is many times the size of its spelling."""
+        return self.body_bytes // 16
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The memory that requests can hold at once."""
+        return (self.queue + 1 + _PREPARING_FACTOR) * self.body_bytes

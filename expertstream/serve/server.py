@@ -1,0 +1,108 @@
+"""The process: take the port, load the model, serve, and stop cleanly."""
+
+import asyncio
+import gc
+import mmap
+import socket
+from contextlib import closing, suppress
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from expertstream.errors import SettingsError, UnsupportedError
+from expertstream.model import Model, load
+from expertstream.notices import notice, warn
+from expertstream.serve.app import App
+from expertstream.serve.guard import is_loopback
+from expertstream.serve.limits import MOST_CONNECTIONS, Limits
+from expertstream.settings import Settings, resolve, variable
+
+_FAREWELL_SECONDS = 5  # for a cancelled request's error to reach its client
+
+
+def serve(source: str, host: str, port: int, limits: Limits, **knobs: Any) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    settings = resolve(**knobs)
+    with _bind(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if settings.api_key is None and not is_loopback(address):
+            warn(f"whoever can reach {address} can use this server; set {variable('api_key')}")
+        with (
+            _load(source, settings, limits) as model,
+            closing(App(model, limits, settings.api_key)) as app,
+        ):
+            with suppress(UnsupportedError):  # a base model still serves completions
+                _ = model.chat_template
+            server = Server(app)
+            gc.collect()
+            gc.freeze()  # a full collection of the compiler's objects would stall every thread
+            try:
+                listener.listen(MOST_CONNECTIONS)
+            except OSError as error:
+                raise _cannot_listen(host, port, error) from None
+            shown = f"[{address}]" if ":" in address else address
+            notice(f"serving {model.name} at http://{shown}:{port}/v1")
+            server.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is told at once."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> SettingsError:
+    cause = getattr(error, "strerror", None) or error
+    return SettingsError(f"cannot listen on {host} port {port}: {cause}. Try --host or --port.")
+
+
+def _load(source: str, settings: Settings, limits: Limits) -> Model:
+    """The plan leaves alone what is resident, so room for requests is held while it is made."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
+    with mmap.mmap(-1, limits.reserved_bytes, flags):
+        return load(source, settings=settings)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: App) -> None:
+        config = uvicorn.Config(
+            app,
+            loop="asyncio",
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            limit_concurrency=MOST_CONNECTIONS + app.limits.queue,
+            timeout_graceful_shutdown=int(app.limits.grace_seconds) + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._app = app
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn would raise the signal again at the end, and the model would never be closed."""
+        if self.should_exit:
+            self._app.worker.interrupt()
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        worker, grace = self._app.worker, self._app.limits.grace_seconds
+        worker.drain()
+        if worker.running:
+            notice(f"stopping; the running request has {grace:g} s to finish")
+        asyncio.get_running_loop().call_later(grace, worker.interrupt)
+        await super().shutdown(sockets)
