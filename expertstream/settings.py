@@ -249,6 +249,15 @@ class Settings:
         "Instruction set: auto, avx2, avxvnni, avx512vnni, neon or portable.",
         "auto",
     )
+    snapshots: int | None = _knob(
+        _count(0, 256),
+        "Saved states of recurrent and sliding-window layers, for prefix reuse.",
+        unset="up to 8, by their size",
+    )
+    prefix_dir: Path | None = _knob(  # noqa: RUF009
+        FOLDER, "Keep computed prompts here, across restarts.", unset="none"
+    )
+    prefix_bytes: int = _knob(SIZE, "The most that kept prompts take on disk.", 8 << 30)
     cache_dir: Path | None = _knob(  # noqa: RUF009 (_knob returns a dataclass field)
         FOLDER, "Where compiled kernels are kept.", _user_cache_dir, unset="none"
     )

@@ -75,6 +75,10 @@ class Cache:
             state.array = region.array(used, state.shape, np.float32)
             used += array_bytes(state.shape, np.float32)
 
+    def copy_page(self, source: int, target: int, positions: int) -> None:
+        for entries in self.paged:
+            entries.array[target, :, :positions] = entries.array[source, :, :positions]
+
     def reset(self) -> None:
         """Be ready for position zero."""
         for state in self.recurrent:

@@ -100,8 +100,9 @@ class _Meter:
         assert self._backend
         runtime, new, prompt = self._backend.runtime, list(tokens), not self._fed
         with runtime:
-            if prompt and hasattr(runtime, "begin_request"):
+            if prompt:
                 runtime.begin_request()
+                self._backend.begin_answer(self._fed)
             stats, waited, start = runtime.stats, runtime.timings["disk_wait"], time.perf_counter()
             try:
                 logits = self._backend.logits(self._fed, new, self._hear if prompt else None)

@@ -28,5 +28,8 @@ class Backend(Protocol):
         after each success. `progress` hears first of 0 done; what its total leaves out was reused.
         """
 
+    def begin_answer(self, tokens: list[int]) -> None:
+        """The next call, with this `before`, brings a prompt whose end may later be rewritten."""
+
     def end_answer(self, tokens: list[int]) -> None:
         """Nobody waits for more of this `before`, so slow housekeeping may be done now."""

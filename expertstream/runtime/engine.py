@@ -1,23 +1,25 @@
 """A whole model: tokens in, logits out."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from expertstream.checkpoint import Checkpoint, find_towers
-from expertstream.errors import CheckpointError
+from expertstream.errors import CheckpointError, InputError
 from expertstream.models.architectures import build_decoder, expert_activation
 from expertstream.models.forward import ALL_FINITE, Pass
 from expertstream.runtime.backend import PromptProgress
 from expertstream.runtime.plan import Needs
+from expertstream.runtime.prefixes import DiskPrefixes, Folder, Prefixes, root_key, snapshot_bytes
 from expertstream.runtime.runtime import Runtime
 from expertstream.settings import Settings
 from expertstream.text import tokenizer_memory_estimate
 
 
 class Engine:
-    """It has one cache. Whatever tokens it is asked about, it computes those that the cache lacks.
+    """Our own `Backend`. Of the tokens that it is asked about, it computes those its cache lacks.
 
     A result does not depend on how its tokens were batched, so what is reused never shows.
     """
@@ -32,7 +34,9 @@ class Engine:
         self.runtime = Runtime(towers, expert_activation(checkpoint), settings, checkpoint.files)
         self.runtime.resources.callback(self.cache.close)
         self.runtime.resources.callback(self._weights.close)
-        self._held: list[int] = []  # the tokens in the cache
+        self._current: list[int] | None = None  # the sequence that the cache is set up for
+        self._answer: list[int] | None = None  # the sequence whose prompt comes next
+        self._computing = False
         self._one_token: dict[bool, Pass] = {}  # by whether it looks ahead
 
     def needs(self) -> Needs:
@@ -54,17 +58,32 @@ class Engine:
             lambda batch: max(scratch_bytes(1), scratch_bytes(batch)),
             self._weights.nbytes,
             tokenizer_memory_estimate(self.checkpoint),
-            self.cache.nbytes,
+            self._cache_bytes,
             self.decoder.trained_context,
         )
+
+    def _cache_bytes(self, context: int, batch: int) -> int:
+        snapshots = snapshot_bytes(self.cache, context, self.runtime.settings.snapshots)
+        return self.cache.nbytes(context, batch) + snapshots
 
     def load(self) -> None:
         self.runtime.open(self.needs())
         self.context = self.runtime.plan.context
         self.cache.allocate(self.context, self.runtime.plan.batch)
+        self._prefixes = self._open_prefixes()
+        self.runtime.resources.callback(self._prefixes.close)
         self._weights.load(self.runtime.processor.native)
         for looks_ahead in (False, True) if self.runtime.store else (False,):
             self._one_token[looks_ahead] = self._record(1, looks_ahead)
+
+    def _open_prefixes(self) -> Prefixes:
+        runtime, settings, disk = self.runtime, self.runtime.settings, None
+        if settings.prefix_dir:
+            root = root_key(self.checkpoint, runtime.processor.native.isa.name)
+            disk = DiskPrefixes(
+                Folder(settings.prefix_dir, settings.prefix_bytes), root, self.cache
+            )
+        return Prefixes(self.cache, self.context, runtime.plan.batch, settings.snapshots, disk)
 
     def _record(self, tokens: int, looks_ahead: bool = False) -> Pass:
         runtime = self.runtime
@@ -75,36 +94,49 @@ class Engine:
         self, before: list[int], new: Sequence[int], progress: PromptProgress | None = None
     ) -> np.ndarray:
         """The logits after `before + new`. Ids are in range, and `new` is not empty."""
-        plan = self.runtime.plan
         with self.runtime:
-            if before != self._held:
-                tokens = [*before, *new]
-                self._rewind(tokens)
-                new = tokens[len(self._held) :]
-            if progress:
-                progress(0, len(new))
-            batches = -(-len(new) // plan.batch)
-            size = -(-len(new) // batches)  # even batches: a short last one would read as much
-            for done in range(0, len(new), size):
-                batch = new[done : done + size]
-                report = progress and functools.partial(_report, progress, done, batch, new)
-                logits = self._advance(batch, len(new) > 1, report)
-            return logits
+            if self._computing:
+                raise InputError("a progress function cannot use the model that called it")
+            try:
+                self._computing = True
+                return self._compute(before, list(new), progress)
+            finally:
+                self._computing = False
+
+    def _compute(
+        self, before: list[int], new: list[int], progress: PromptProgress | None
+    ) -> np.ndarray:
+        prefixes = self._prefixes
+        current, self._current = self._current, None  # after a failure, everybody resumes afresh
+        if before is not current or len(before) != len(prefixes.held):
+            tokens = before + new
+            prefixes.resume(tokens, answering=before is self._answer)
+            new = tokens[len(prefixes.held) :]
+        if progress:
+            progress(0, len(new))
+        done = 0
+        for batch in prefixes.batches(new):
+            report = progress and functools.partial(_report, progress, done, batch, new)
+            with prefixes.writing(batch) as start:
+                logits = self._run(batch, start, len(new) > 1, report)
+            done += len(batch)
+        self._current = before
+        return logits
+
+    def begin_answer(self, tokens: list[int]) -> None:
+        self._answer = tokens
 
     def end_answer(self, tokens: list[int]) -> None:
-        pass
+        if self.runtime.settings.prefix_dir:
+            with contextlib.suppress(InputError), self.runtime:  # it may be closed by now
+                cancelled = not tokens and tokens is self._answer
+                if not self._computing:
+                    self._current = None
+                    self._prefixes.keep(self._prefixes.held if cancelled else tokens)
 
-    def _rewind(self, tokens: list[int]) -> None:
-        """Keep what the cache has of these tokens, short of the last, whose logits are wanted."""
-        held, limit = self._held, min(len(self._held), len(tokens) - 1)
-        common = next((i for i in range(limit) if held[i] != tokens[i]), limit)
-        if common < len(held):
-            del held[common if self.cache.can_rewind else 0 :]
-
-    def _advance(
-        self, tokens: Sequence[int], prompt: bool, report: Callable[[float], object] | None
+    def _run(
+        self, tokens: list[int], start: int, prompt: bool, report: Callable[[float], object] | None
     ) -> np.ndarray:
-        held, start = self._held, len(self._held)
         used: list[Pass] = []
 
         def choose() -> Pass:
@@ -116,10 +148,6 @@ class Engine:
             used.append(p)
             return p
 
-        if not start:
-            self.cache.reset()
-        if not self.cache.can_rewind:
-            self._held = []  # a pass that fails leaves such a cache half changed
         self.runtime.run(choose, prompt, report)
         p = used[0]
         if len(tokens) > 1:
@@ -130,8 +158,6 @@ class Engine:
                 f"{self.checkpoint.name} gave values that are not finite, first in {place}. "
                 "Its weights are probably damaged: download it again."
             )
-        held.extend(tokens)
-        self._held = held
         return p.logits.copy()
 
 

@@ -1,0 +1,156 @@
+"""A private, size-capped folder of checksummed entries. docs/CHAT.md describes the format."""
+
+import contextlib
+import hashlib
+import os
+import re
+import struct
+import tempfile
+import time
+import zlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from expertstream.errors import SettingsError
+from expertstream.kernels.attention import PAGE
+from expertstream.settings import variable
+
+VERSION = 1
+_MAGIC = b"ESPREFIX"
+_HEADER = struct.Struct(f"<8sII{PAGE}I")  # magic, version, count of tokens, tokens
+_CHECKSUM = struct.Struct("<I")
+_NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{32}\.(page|state)(\.\w+\.tmp)?")
+
+
+def key_after(parent: str, tokens: Sequence[int]) -> str:
+    """A name for some tokens and all that came before them."""
+    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    return hashlib.sha256(parent.encode() + packed).hexdigest()[:32]
+
+
+class Entry(NamedTuple):
+    kind: str  # "page" or "state"
+    parent: str  # the key of the full pages before it
+    tokens: list[int]  # after those, and at most a page of them
+
+    @property
+    def name(self) -> str:
+        return f"{self.parent}-{key_after(self.parent, self.tokens)}.{self.kind}"
+
+    @property
+    def header(self) -> bytes:
+        padding = [0] * (PAGE - len(self.tokens))
+        return _HEADER.pack(_MAGIC, VERSION, len(self.tokens), *self.tokens, *padding)
+
+
+def file_bytes(parts: Sequence[np.ndarray]) -> int:
+    return _HEADER.size + sum(part.nbytes for part in parts) + _CHECKSUM.size
+
+
+class Folder:
+    """Several processes may share one: any file may vanish at any time."""
+
+    def __init__(self, parent: Path, limit: int) -> None:
+        self.path, self.limit = parent / "prefixes", limit
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            status = self.path.stat()
+        except OSError as error:
+            raise SettingsError(
+                f"cannot keep prefixes in {self.path}: {error.strerror}. "
+                f"Give {variable('prefix_dir')} a folder that you can write to."
+            ) from None
+        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise SettingsError(
+                f"{self.path} would hold your prompts, but other users can reach it. Make it yours "
+                f"with mode 700, or give {variable('prefix_dir')} another folder."
+            )
+
+    def index(self) -> dict[tuple[str, str], list[str]]:
+        """The names of the entries, by kind and parent."""
+        names: dict[tuple[str, str], list[str]] = {}
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.path):
+                if (match := _NAME.fullmatch(name)) and not match[3]:
+                    names.setdefault((match[2], match[1]), []).append(name)
+        return names
+
+    def entry(self, name: str) -> Entry | None:
+        """What a file says that it holds. One that is not what its name says is deleted."""
+        try:
+            with open(self.path / name, "rb", buffering=0) as file:
+                header = file.read(_HEADER.size)
+        except OSError:
+            return None
+        if len(header) == _HEADER.size:
+            _, _, count, *tokens = _HEADER.unpack(header)
+            entry = Entry(name.rpartition(".")[2], name.partition("-")[0], tokens[:count])
+            if entry.name == name and entry.header == header:
+                return entry
+        self.remove(name)
+        return None
+
+    def read(self, entry: Entry, parts: Sequence[np.ndarray]) -> bool:
+        """Fill `parts`. On False they hold anything at all, and the entry is gone."""
+        whole = False
+        with contextlib.suppress(OSError), open(self.path / entry.name, "rb") as file:
+            _advise(file, "POSIX_FADV_WILLNEED")
+            checksum = zlib.crc32(file.read(_HEADER.size), zlib.crc32(entry.name.encode()))
+            for part in parts:
+                file.readinto(part.data)
+                checksum = zlib.crc32(part.data, checksum)
+            whole = file.read(_CHECKSUM.size + 1) == _CHECKSUM.pack(checksum)
+            _advise(file, "POSIX_FADV_DONTNEED")
+        if not whole:
+            self.remove(entry.name)
+        return whole
+
+    def write(self, entry: Entry, parts: Sequence[np.ndarray]) -> None:
+        descriptor, temporary = tempfile.mkstemp(".tmp", f"{entry.name}.", self.path)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(entry.header)
+                checksum = zlib.crc32(entry.header, zlib.crc32(entry.name.encode()))
+                for part in parts:
+                    file.write(part.data)
+                    checksum = zlib.crc32(part.data, checksum)
+                file.write(_CHECKSUM.pack(checksum))
+                file.flush()
+                # Dirty pages would count against a memory limit, and go out under a later decode.
+                os.fsync(descriptor)
+                _advise(file, "POSIX_FADV_DONTNEED")
+            os.replace(temporary, self.path / entry.name)
+        finally:
+            self.remove(os.path.basename(temporary))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.path / name)
+
+    def touch(self, names: Sequence[str]) -> None:
+        """Mark a conversation as just used, its start last, so that it is evicted from its end."""
+        now = time.time_ns()
+        for depth, name in enumerate(names):
+            with contextlib.suppress(OSError):
+                os.utime(self.path / name, ns=(now, now - depth * 1000))
+
+    def make_room(self, nbytes: int, spare: Collection[str]) -> None:
+        """Delete the least recently used, leftovers of killed writers among them."""
+        files = []
+        for name in filter(_NAME.fullmatch, os.listdir(self.path)):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(self.path / name)
+                files.append((status.st_mtime_ns, status.st_size, name))
+        excess = nbytes + sum(size for _, size, _ in files) - self.limit
+        for _, size, name in sorted(files):
+            if excess > 0 and name not in spare:
+                self.remove(name)
+                excess -= size
+
+
+def _advise(file: IO[bytes], advice: str) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, getattr(os, advice))

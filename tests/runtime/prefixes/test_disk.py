@@ -1,0 +1,102 @@
+import errno
+import os
+import shutil
+
+import pytest
+
+import expertstream
+from expertstream.errors import SettingsError
+from tests.models.samples import all_samples
+
+
+@pytest.fixture
+def restart(sample_gguf, ask, tmp_path):
+    """Ask a newly opened model, which shares only the folder with those before it."""
+
+    def answer(prompt, name="qwen3moe", source=None, cancel_at=None, **knobs):
+        knobs = {"context": 512, "threads": 1, "prefix_dir": tmp_path} | knobs
+        with expertstream.load(source or sample_gguf(name), **knobs) as model:
+            return ask(model, prompt, cancel_at=cancel_at)
+
+    return answer
+
+
+def files(tmp_path):
+    return sorted((tmp_path / "prefixes").iterdir())
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "gpt_oss", "qwen35moe"])
+def test_a_second_turn_after_a_restart(restart, words, name):
+    first = restart(words(1, 150), name)
+    prompt = first.prompt_tokens + first.tokens + words(2, 30)
+    second = restart(prompt, name, context=300, batch=17)
+    assert second.usage.cached_tokens == 152
+    assert second.seen == restart(prompt, name, prefix_dir=None).seen
+    assert restart(prompt[:147] + words(3, 30), name).usage.cached_tokens >= 142
+
+
+def test_a_cancelled_prompt_is_kept_as_far_as_it_got(restart, words):
+    restart(words(1, 200), batch=50, cancel_at=120)
+    assert restart(words(1, 200)).usage.cached_tokens == 100
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-9],
+        lambda data: data + b"\0",
+        lambda data: data[:8] + b"\2" + data[9:],  # the version
+        lambda data: data[:999] + bytes([data[999] ^ 64]) + data[1000:],
+    ],
+)
+def test_a_damaged_entry_is_ignored_and_replaced(restart, words, tmp_path, name, damage):
+    prompt = words(1, 150)
+    expected = restart(prompt, name).seen
+    for file in files(tmp_path):
+        if name == "qwen3moe" or file.suffix == ".state":
+            file.write_bytes(damage(file.read_bytes()))
+    again = restart(prompt, name)
+    assert (again.seen, again.usage.cached_tokens) == (expected, 0)
+    assert restart(prompt, name).usage.cached_tokens > 0
+
+
+def test_entries_follow_the_weights_and_not_the_path(restart, words, sample_gguf, tmp_path):
+    restart(words(1, 100))
+    moved = shutil.copy(sample_gguf("qwen3moe"), tmp_path / "moved.gguf")
+    assert restart(words(1, 100), source=moved).usage.cached_tokens == 99
+    tuned = all_samples()["qwen3moe"]()
+    tuned.tensors["blk.0.attn_k.weight"] *= 2
+    assert restart(words(1, 100), source=tuned.write(moved)).usage.cached_tokens == 0
+
+
+def test_the_cap_evicts_the_oldest_and_only_our_files(restart, words, tmp_path):
+    restart(words(1, 126))
+    cap = sum(file.stat().st_size for file in files(tmp_path)) * 3 // 2
+    (tmp_path / "prefixes" / "notes.txt").touch()
+    restart(words(2, 126), prefix_bytes=cap)
+    assert sum(file.stat().st_size for file in files(tmp_path)) <= cap
+    assert (tmp_path / "prefixes" / "notes.txt").exists()
+    assert [restart(words(seed, 126)).usage.cached_tokens for seed in (1, 2)] == [64, 125]
+    restart(words(3, 400), prefix_bytes=cap)
+    assert restart(words(3, 400)).usage.cached_tokens == 192
+
+
+def test_only_the_user_can_read_it(restart, words, tmp_path):
+    restart(words(1, 70))
+    assert {file.stat().st_mode & 0o777 for file in files(tmp_path)} == {0o600}
+    (tmp_path / "prefixes").chmod(0o755)
+    with pytest.raises(SettingsError, match="other users can reach it"):
+        restart(words(1, 70))
+
+
+def test_a_full_disk_warns_and_leaves_no_file(restart, words, tmp_path, monkeypatch, capsys):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    restart(words(1, 70), prefix_dir=None)  # compiled kernels are written too
+    monkeypatch.setattr(os, "fsync", full)
+    assert restart(words(1, 70)).finish_reason == "length"
+    assert "No space left" in capsys.readouterr().err
+    assert files(tmp_path) == []
