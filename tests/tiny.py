@@ -30,6 +30,10 @@ def write_gguf(path, architecture, settings, tensors):
     """`tensors` maps names to float32 arrays, or to (type, packed weights)."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in settings.items():
+        if isinstance(value, np.ndarray):  # a list whose type of number matters
+            kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType[value.dtype.name.upper()]
+            writer.add_key_value(f"{architecture}.{key}", value.tolist(), *kinds)
+            continue
         add = {
             bool: writer.add_bool,
             int: writer.add_uint32,

@@ -21,6 +21,7 @@ from expertstream.kernels.memory import HUGE_PAGE, Region, array_bytes, round_up
 from expertstream.kernels.native import Native
 
 _READ_BYTES, _READ_THREADS = 16 << 20, 4
+ON_DISK = {"per_layer_token_embd.weight"}  # may be a hundred GB, and is only ever read by the row
 
 # Where safetensors checkpoints keep them, unless an architecture says otherwise.
 _TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -47,7 +48,8 @@ class Weights:
         self.checkpoint, self.towers = checkpoint, towers
         self._layer_names = {**_LAYER_NAMES, **names}
         in_towers = {name for layer in towers.values() for name in layer.tensor_names}
-        dense = [tensor for name, tensor in checkpoint.tensors.items() if name not in in_towers]
+        elsewhere = in_towers | ON_DISK
+        dense = [tensor for name, tensor in checkpoint.tensors.items() if name not in elsewhere]
         # Addresses for the worst case, in which everything is widened. Only what is used counts.
         self._region = Region(sum(4 * math.prod(t.shape) + t.nbytes + 128 for t in dense))
         self._used = 0

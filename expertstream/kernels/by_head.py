@@ -1,0 +1,71 @@
+"""Operations on parts of heads: NumPy views, [token, head, value], with gaps between the heads."""
+
+import numpy as np
+from expertstream_native.block_matmul import TOKENS
+
+from expertstream.kernels.intrinsics import view
+from expertstream.kernels.jit import address_of, kernel
+from expertstream.kernels.linear import _multiply, prepare_inputs
+from expertstream.kernels.native import MANY_TOKENS
+from expertstream.kernels.tape import Tape
+
+
+@kernel
+def _copy(
+    token: int,
+    /,
+    heads: int,
+    size: int,
+    source: int,
+    source_token: int,
+    source_head: int,
+    target: int,
+    target_token: int,
+    target_head: int,
+) -> None:
+    for head in range(heads):
+        old = view(source + token * source_token + head * source_head, size, np.float32)
+        new = view(target + token * target_token + head * target_head, size, np.float32)
+        for i in range(size):
+            new[i] = old[i]
+
+
+def copy(tape: Tape, source: np.ndarray, target: np.ndarray | None = None) -> np.ndarray:
+    """Returns the target as it is given, or a new one as [tokens, heads * size]."""
+    out = tape.new(*source.shape) if target is None else target
+    assert source.shape == out.shape and source.dtype == out.dtype == np.float32
+    assert source.shape[2] == 1 or source.strides[2] == out.strides[2] == 4
+    places = [number for x in (source, out) for number in (address_of(x), *x.strides[:2])]
+    tape.keep((source, out))
+    tape.add(_copy.bind(*source.shape[1:], *places), len(source))
+    return out.reshape(len(out), -1) if target is None else out
+
+
+def linear_by_head(
+    tape: Tape, x: np.ndarray, type: str, packed: np.ndarray, out: np.ndarray
+) -> None:
+    """out[t, h] = packed[h] @ x[t, h], as one parallel job.
+
+    x is [tokens, heads * columns], and `packed` is [head, row, bytes in a row].
+    """
+    tokens, heads, rows = out.shape
+    assert packed.shape[:2] == (heads, rows) and len(x) == tokens
+    routines, index = tape.native.format(type), np.arange(tokens, dtype=np.int32)
+    tape.keep((index, packed, out))
+    with tape.scope():
+        (inputs,) = prepare_inputs(tape, x.reshape(tokens * heads, -1), [type])
+        head, token = np.mgrid[0:heads, 0:tokens:TOKENS].reshape(2, -1)
+        arguments = np.broadcast_arrays(
+            routines.matmul if tokens >= MANY_TOKENS else routines.matvec,
+            address_of(packed) + head * packed.strides[0],
+            packed.strides[1],
+            rows,
+            x.shape[1] // heads,
+            address_of(inputs) + head * inputs.strides[0],
+            heads * inputs.strides[0],
+            address_of(index) + token * 4,
+            np.minimum(TOKENS, tokens - token),
+            address_of(out) + token * out.strides[0] + head * out.strides[1],
+            out.strides[0],
+        )
+        tape.add(_multiply.bind(np.stack(arguments, axis=1, dtype=np.int64)), len(head))

@@ -1,0 +1,119 @@
+"""The gated delta rule: each head keeps a matrix S from keys to values, and for each token
+
+    S = decay * S;   S += outer(k, rate * (v - k @ S));   out = q @ S
+
+Tokens go one at a time in prompts too, so batching cannot change a bit. Columns of S do not affect
+each other, so a task takes one strip of them, which stays in the first-level cache for the batch.
+"""
+
+import math
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expertstream.kernels.activation import sigmoid
+from expertstream.kernels.intrinsics import add_unordered
+from expertstream.kernels.jit import ArraySpec, F32x1, F32x2, F32x3, kernel
+from expertstream.kernels.lanes import LANES, load, spread, store, times, times_plus
+from expertstream.kernels.rowwise import sum_of_squares
+from expertstream.kernels.tape import Tape
+
+State = Annotated[NDArray[np.float32], ArraySpec("float32", 4)]  # [head, strip, key, lane]
+DECAY, RATE, OVERLAP = range(3)  # what a token's head needs besides vectors. The last is q @ k
+
+
+class Forgetting(NamedTuple):
+    """For each head, decay = exp(slope * softplus(alpha + bias))."""
+
+    slope: F32x1
+    bias: F32x1
+
+
+def state_shape(heads: int, size: int) -> tuple[int, int, int, int]:
+    return heads, -(-size // LANES), size, LANES
+
+
+@kernel
+def _prepare(
+    token: int,
+    /,
+    qkv: F32x3,
+    alpha: F32x2,
+    beta: F32x2,
+    forgetting: Forgetting,
+    epsilon: float,
+    scalars: F32x3,
+) -> None:
+    heads, size = alpha.shape[1], qkv.shape[2]
+    key_heads = (qkv.shape[1] - heads) // 2
+    for key_head in range(key_heads):
+        q, k = qkv[token, key_head], qkv[token, key_heads + key_head]
+        q_factor = np.float32(1 / np.sqrt((sum_of_squares(q) + epsilon) * size))
+        k_factor = np.float32(1 / np.sqrt(sum_of_squares(k) + epsilon))
+        overlap = np.float32(0)
+        for i in range(size):
+            q[i] *= q_factor
+            k[i] *= k_factor
+        for i in range(size):
+            overlap = add_unordered(overlap, q[i] * k[i])
+        for head in range(key_head, heads, key_heads):
+            step = np.float64(alpha[token, head] + forgetting.bias[head])
+            step = step if step > 20 else math.log1p(math.exp(step))
+            # The floor keeps products out of the denormal range, where they are very slow.
+            scalars[token, head, DECAY] = math.exp(max(forgetting.slope[head] * step, -40.0))
+            scalars[token, head, RATE] = sigmoid(beta[token, head])
+            scalars[token, head, OVERLAP] = overlap
+
+
+@kernel
+def _recur(
+    task: int, worker: int, /, qkv: F32x3, scalars: F32x3, state: State, work: F32x2, out: F32x3
+) -> None:
+    heads, strips, size, _ = state.shape
+    key_heads, head = (qkv.shape[1] - heads) // 2, task // strips
+    strip, first = state[head, task % strips], task % strips * LANES
+    used, piece = min(LANES, size - first), work[worker]
+    store(piece, spread(0))
+    for token in range(len(qkv)):
+        q, k = qkv[token, head % key_heads], qkv[token, key_heads + head % key_heads]
+        v, target = qkv[token, 2 * key_heads + head, first:], out[token, head, first:]
+        for i in range(used):
+            piece[i] = v[i]
+        by_key = by_query = spread(0)
+        for i in range(size):
+            row = load(strip[i])
+            by_key = times_plus(row, spread(k[i]), by_key)
+            by_query = times_plus(row, spread(q[i]), by_query)
+        decay, rate = scalars[token, head, DECAY], scalars[token, head, RATE]
+        change = times(times_plus(by_key, spread(-decay), load(piece)), spread(rate))
+        from_change = times(change, spread(scalars[token, head, OVERLAP]))
+        store(piece, times_plus(by_query, spread(decay), from_change))
+        for i in range(size):
+            store(strip[i], times_plus(change, spread(k[i]), times(load(strip[i]), spread(decay))))
+        for i in range(used):
+            target[i] = piece[i]
+
+
+def delta_rule(
+    tape: Tape,
+    qkv: F32x2,
+    alpha: F32x2,
+    beta: F32x2,
+    forgetting: Forgetting,
+    epsilon: float,
+    state: State,
+) -> F32x2:
+    """[tokens, heads * size]. The rate is sigmoid(beta). Spoils `qkv`.
+
+    A row of `qkv` is the query heads, as many key heads, and the value heads. Queries and keys are
+    scaled to unit length here. Value head h goes with key head h modulo their number.
+    """
+    tokens, (heads, strips, size, _) = len(qkv), state.shape
+    by_head = qkv.reshape(tokens, -1, size)
+    assert alpha.shape == beta.shape == (tokens, heads) and by_head.shape[1] >= heads + 2
+    out, scalars = tape.new(tokens, heads, size), tape.new(tokens, heads, 3)
+    work = tape.new(tape.threads, LANES)
+    tape.add(_prepare.bind(by_head, alpha, beta, forgetting, epsilon, scalars), tokens)
+    tape.add(_recur.bind(by_head, scalars, state, work, out), heads * strips)
+    return out.reshape(tokens, -1)

@@ -1,0 +1,44 @@
+"""From each token and the few before it, to rows of a table of n-gram embeddings."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from expertstream.kernels.jit import F32x1, I64x1, I64x2, kernel
+from expertstream.kernels.tape import Tape
+
+
+class Hashing(NamedTuple):
+    multipliers: I64x1  # for the token itself, the one before it, and so on
+    offsets: I64x2  # [n - 2, head]: the first row of each head's part of the table
+    sizes: I64x2  # and how many it has
+    boundary: int  # no n-gram reaches back past this token, which stands in for all before it
+
+
+@kernel
+def _hash(ids: I64x1, hashing: Hashing, recent: F32x1, rows: I64x2) -> None:
+    heads = hashing.sizes.shape[1]
+    for token in range(len(ids)):
+        mixed, is_cut = ids[token] * hashing.multipliers[0], False
+        for back in range(len(recent)):
+            earlier = np.int64(recent[back]) - 1
+            is_cut = is_cut or earlier < 0 or earlier == hashing.boundary
+            mixed ^= (hashing.boundary if is_cut else earlier) * hashing.multipliers[back + 1]
+            for head in range(heads):
+                row = np.uint64(mixed) % np.uint64(hashing.sizes[back, head])
+                rows[token, back * heads + head] = hashing.offsets[back, head] + np.int64(row)
+        for back in range(len(recent) - 1, 0, -1):
+            recent[back] = recent[back - 1]
+        recent[0] = ids[token] + 1
+
+
+def ngram_rows(tape: Tape, ids: I64x1, hashing: Hashing, recent: F32x1) -> I64x2:
+    """[token, head], with the heads of pairs first.
+
+    `recent` carries the last ids from pass to pass, newest first. Each is plus one, so that zero
+    means none, and must be below 2**24 for float32 to hold it.
+    """
+    assert len(recent) == len(hashing.sizes) == len(hashing.multipliers) - 1
+    rows = tape.new(len(ids), hashing.sizes.size, dtype=np.int64)
+    tape.add(_hash.bind(ids, hashing, recent, rows))
+    return rows

@@ -1,0 +1,20 @@
+"""Queries that sharpen with their position, so that attention stays focused in a long context."""
+
+import math
+
+import numpy as np
+
+from expertstream.kernels.jit import F32x2, I64x1, kernel
+from expertstream.kernels.tape import Tape
+
+
+@kernel
+def _sharpen(token: int, /, q: F32x2, start: I64x1, strength: float, length: int) -> None:
+    row, factor = q[token], np.float32(1 + strength * math.log((start[0] + token) // length + 1.0))
+    for i in range(len(row)):
+        row[i] *= factor
+
+
+def sharpen(tape: Tape, q: F32x2, start: I64x1, strength: float, length: int) -> None:
+    """q *= 1 + strength * log(1 + position // length)."""
+    tape.add(_sharpen.bind(q, start, strength, length), len(q))

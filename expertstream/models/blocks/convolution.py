@@ -1,0 +1,23 @@
+"""A causal convolution that remembers its last few inputs."""
+
+import numpy as np
+
+from expertstream.kernels.convolution import convolve
+from expertstream.kernels.jit import F32x2
+from expertstream.models.forward import Pass
+from expertstream.models.source import Source
+
+
+class Convolution:
+    """Each channel has its own taps, and SiLU follows."""
+
+    def __init__(
+        self, source: Source, name: str, channels: int, taps: int, dilation: int = 1
+    ) -> None:
+        stored = source.weights.floats(f"{name}.weight", channels, taps)
+        self.taps, self.dilation = stored.reshape(taps, channels), dilation
+        source.weights.after_load(lambda _: np.copyto(self.taps, stored.T.copy()))
+        self.history = source.cache.state((taps - 1) * dilation, channels)
+
+    def __call__(self, p: Pass, x: F32x2) -> F32x2:
+        return convolve(p, x, self.taps, self.dilation, self.history.array)

@@ -1,0 +1,51 @@
+"""Gated delta net: linear attention, whose memory is the same size however long the context."""
+
+from expertstream.kernels.activation import Activation, Curve, gated
+from expertstream.kernels.delta_rule import Forgetting, delta_rule, state_shape
+from expertstream.kernels.jit import F32x2
+from expertstream.kernels.linear import linear, linears
+from expertstream.models.blocks.convolution import Convolution
+from expertstream.models.blocks.norm import Norm
+from expertstream.models.blocks.stacked import stacked
+from expertstream.models.forward import Pass
+from expertstream.models.source import Source
+
+
+def is_recurrent(source: Source, layer: int) -> bool:
+    """Whether a layer of a hybrid model has a delta net in place of attention."""
+    settings = source.settings
+    if settings.get("attention.recurrent_layers") is not None:
+        return bool(settings.count_of_layer("attention.recurrent_layers", layer, least=0))
+    return (layer + 1) % settings.count("full_attention_interval", 4) != 0
+
+
+class DeltaNet:
+    def __init__(self, source: Source, layer: int, gate: Curve = Curve.SILU) -> None:
+        settings, weights, block = source.settings, source.weights, f"blk.{layer}"
+        size = settings.count("ssm.state_size", most=4096)
+        heads, key_heads = settings.count("ssm.time_step_rank"), settings.count("ssm.group_count")
+        if heads % key_heads:
+            raise settings.refuse("ssm.group_count", f"a divisor of {heads}")
+        inner, channels = heads * size, (2 * key_heads + heads) * size
+        if settings.count("ssm.inner_size", inner) != inner:
+            raise settings.refuse("ssm.inner_size", f"{inner}, for {heads} heads of {size}")
+        width = source.width
+        self.inputs = [
+            *stacked(source, layer, "attn_qkv_gate", width, attn_qkv=channels, attn_gate=inner),
+            *stacked(source, layer, "ssm_beta_alpha", width, ssm_beta=heads, ssm_alpha=heads),
+        ]
+        taps = settings.count("ssm.conv_kernel")
+        self.convolution = Convolution(source, f"{block}.ssm_conv1d", channels, taps)
+        self.forgetting = Forgetting(
+            weights.floats(f"{block}.ssm_a", heads), weights.floats(f"{block}.ssm_dt.bias", heads)
+        )
+        self.norm = Norm(source, f"{block}.ssm_norm", size)
+        self.out = weights.matrix(f"{block}.ssm_out", width, inner)
+        self.gate, self.epsilon = Activation(gate), source.epsilon
+        self.state = source.cache.state(*state_shape(heads, size))
+
+    def __call__(self, p: Pass, x: F32x2) -> F32x2:
+        qkv, gate, beta, alpha = linears(p, x, *self.inputs)
+        qkv = self.convolution(p, qkv)
+        mixed = delta_rule(p, qkv, alpha, beta, self.forgetting, self.epsilon, self.state.array)
+        return linear(p, gated(p, self.gate, gate, self.norm(p, mixed)), self.out)

@@ -1,0 +1,123 @@
+"""Multi-head latent attention: all heads' keys and values are projections of one short vector.
+
+Only that latent is cached, followed by a rotary key that all heads share. The key's projection is
+applied to the query instead, and the value's after attention, to the mix of latents.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from expertstream.checkpoint import Tensor
+from expertstream.kernels.attention import Span, attend, remember
+from expertstream.kernels.by_head import copy, linear_by_head
+from expertstream.kernels.jit import F32x2
+from expertstream.kernels.linear import linear, linears
+from expertstream.kernels.native import Native
+from expertstream.kernels.temperature import sharpen
+from expertstream.models.blocks.attention import NO_WINDOW
+from expertstream.models.blocks.norm import Norm
+from expertstream.models.blocks.rotary import Rotary
+from expertstream.models.forward import Pass
+from expertstream.models.source import Source
+
+_QUERIES_AT_ONCE = 2048  # widened queries are large, so a prompt takes its heads a few at a time
+_FEWEST_HEADS = 16
+
+
+class _ByHead(NamedTuple):
+    type: str
+    packed: np.ndarray  # [head, row, bytes in a row]
+
+
+class LatentAttention:
+    def __init__(self, source: Source, layer: int, rotary: Rotary, sharpness: float = 1.0) -> None:
+        """`sharpness` multiplies the usual scale of the scores."""
+        settings, weights, name = source.settings, source.weights, f"blk.{layer}.attn"
+        self.rotary, turned = rotary, 2 * len(rotary.frequencies)
+        self.heads = heads = settings.count_of_layer("attention.head_count", layer)
+        self.rank = rank = settings.count("attention.kv_lora_rank", most=1 << 14)
+        is_split = not weights.has(f"{name}_kv_b.weight")
+        suffix = "_mla" if is_split else ""
+        size = settings.count(f"attention.key_length{suffix}", least=turned + 1, most=4096)
+        self.value_size = settings.count(f"attention.value_length{suffix}", most=4096)
+        self.unturned, self.scale = size - turned, sharpness * size**-0.5
+
+        self.q_norm = None
+        if weights.has(f"{name}_q.weight"):
+            self.q = weights.matrix(f"{name}_q", heads * size, source.width)
+        else:
+            q_rank = settings.count("attention.q_lora_rank")
+            self.q = weights.matrix(f"{name}_q_a", q_rank, source.width)
+            self.q_norm = Norm(source, f"{name}_q_a_norm", q_rank)
+            self.q_up = weights.matrix(f"{name}_q_b", heads * size, q_rank)
+        self.kv = weights.matrix(f"{name}_kv_a_mqa", rank + turned, source.width)
+        self.kv_norm = Norm(source, f"{name}_kv_a_norm", rank)
+        if is_split:
+            k = weights.tensor(f"{name}_k_b.weight", heads, rank, self.unturned)
+            v = weights.tensor(f"{name}_v_b.weight", heads, self.value_size, rank)
+            self.k_up, self.v_up = (_ByHead(t.type, weights.packed(t)) for t in (k, v))
+        else:
+            rows = heads * (self.unturned + self.value_size)
+            both = weights.tensor(f"{name}_kv_b.weight", rows, rank)
+            self.k_up, self.v_up = _split(source, both, heads, self.unturned)
+        self.out = weights.matrix(f"{name}_output", source.width, heads * self.value_size)
+        self.latents = source.cache.entries(1, rank + turned)
+
+        self.temperature = None
+        if settings.get("attention.temperature_scale"):
+            strength = settings.number("attention.temperature_scale")
+            self.temperature = strength, settings.count("attention.temperature_length")
+
+    def __call__(self, p: Pass, x: F32x2) -> F32x2:
+        tokens, span = len(x), Span(p.start, self.latents.pages, NO_WINDOW)
+        q, kv = linears(p, x, self.q, self.kv)
+        latent = kv[:, None, : self.rank]
+        copy(p, self.kv_norm(p, copy(p, latent))[:, None], latent)
+        self.rotary(p, kv, 1, skip=self.rank)
+        remember(p, kv, self.latents.array, span)
+        if self.q_norm:
+            q = linear(p, self.q_norm(p, q), self.q_up)
+        self.rotary(p, q, self.heads, skip=self.unturned)
+        if self.temperature:
+            sharpen(p, q, p.start, *self.temperature)
+        mixed = p.new(tokens, self.heads, self.value_size)
+        step = max(_FEWEST_HEADS, _QUERIES_AT_ONCE // tokens // _FEWEST_HEADS * _FEWEST_HEADS)
+        for first in range(0, self.heads, step):
+            with p.scope():
+                by_head = q.reshape(tokens, self.heads, -1)
+                self._attend(p, span, slice(first, first + step), by_head, mixed)
+        return linear(p, mixed.reshape(tokens, -1), self.out)
+
+    def _attend(self, p: Pass, span: Span, some: slice, q: np.ndarray, out: np.ndarray) -> None:
+        q, cache, rank = q[:, some], self.latents.array, self.rank
+        tokens, heads, _ = q.shape
+        wide = p.new(tokens, heads, self.kv.rows)
+        unturned = copy(p, q[:, :, : self.unturned])
+        linear_by_head(p, unturned, self.k_up.type, self.k_up.packed[some], wide[:, :, :rank])
+        copy(p, q[:, :, self.unturned :], wide[:, :, rank:])
+        latents = attend(p, wide.reshape(tokens, -1), heads, cache, cache, rank, span, self.scale)
+        linear_by_head(p, latents, self.v_up.type, self.v_up.packed[some], out[:, some])
+
+
+def _split(source: Source, both: Tensor, heads: int, key_size: int) -> tuple[_ByHead, _ByHead]:
+    """Older files stack each head's key and value projections.
+
+    The key's is needed transposed, which quantised blocks cannot be, so it is kept as floats.
+    """
+    rows, rank = both.shape[0] // heads, both.shape[1]
+    key_type, dtype = ("F32", np.float32) if both.type == "F32" else ("F16", np.float16)
+    k = source.weights.place((heads, rank, key_size * np.dtype(dtype).itemsize), np.uint8)
+    v = source.weights.place((heads, rows - key_size, both.row_bytes), np.uint8)
+
+    def read(native: Native) -> None:
+        packed = np.empty((rows, both.row_bytes), np.uint8)
+        floats = np.empty((key_size, rank), np.float32)
+        for head in range(heads):
+            both.file.read_into(packed, both.offset + head * packed.nbytes)
+            native.dequantize(both.type, packed[:key_size], floats)
+            with np.errstate(over="ignore"):  # the pass reports damaged weights
+                k.view(dtype)[head], v[head] = floats.T, packed[key_size:]
+
+    source.weights.after_load(read)
+    return _ByHead(key_type, k), _ByHead(both.type, v)
