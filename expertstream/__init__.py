@@ -9,8 +9,20 @@ if TYPE_CHECKING:
     from expertstream.experts import Experts, open_experts
     from expertstream.model import Model, load
     from expertstream.store.slot_store import SlotStore
+    from expertstream.text.reply import Answer, Reasoning
+    from expertstream.text.tool_calls import ToolCall
 
-__all__ = ["ExpertStreamError", "Experts", "Model", "SlotStore", "load", "open_experts"]
+__all__ = [
+    "Answer",
+    "ExpertStreamError",
+    "Experts",
+    "Model",
+    "Reasoning",
+    "SlotStore",
+    "ToolCall",
+    "load",
+    "open_experts",
+]
 
 # Imported on first use, so that importing the package is quick and changes nothing in the process.
 _HOMES = {
@@ -19,6 +31,9 @@ _HOMES = {
     "Model": "model",
     "load": "model",
     "SlotStore": "store.slot_store",
+    "Answer": "text.reply",
+    "Reasoning": "text.reply",
+    "ToolCall": "text.tool_calls",
 }
 
 

@@ -15,7 +15,7 @@ from expertstream import text
 from expertstream.checkpoint import open_checkpoint
 from expertstream.errors import ContextFullError, InputError, UnsupportedError
 from expertstream.handle import Handle
-from expertstream.runtime.answer import Answer
+from expertstream.runtime.answer import Completion
 from expertstream.runtime.backend import Backend, PromptProgress
 from expertstream.runtime.engine import Engine
 from expertstream.settings import resolve, variable
@@ -144,7 +144,7 @@ class Model(Handle):
         special: bool = False,
         progress: PromptProgress | None = None,
         **sampling: Any,
-    ) -> Answer:
+    ) -> Completion:
         """Continue a text, piece by piece. `sampling` has the fields of `text.Sampling`.
 
         `progress(done, total)` is called often during the prompt, and may raise to cancel.
@@ -154,7 +154,7 @@ class Model(Handle):
         ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
         ids = _checked_ids(ids, self.vocabulary_size)
         _check_room(len(ids), self.context)
-        return Answer(
+        return Completion(
             self._engine,
             self.tokenizer,
             ids,
@@ -177,7 +177,7 @@ class Model(Handle):
         enable_thinking: bool | None = None,
         template_arguments: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Answer:
+    ) -> Completion:
         """Answer a conversation, through the chat template. Options are as in `generate`."""
         prompt = self.chat_prompt(
             messages,
@@ -187,7 +187,7 @@ class Model(Handle):
             enable_thinking=enable_thinking,
             template_arguments=template_arguments,
         )
-        return self.generate(prompt, **options)
+        return self.generate(prompt, **options).as_reply(self.chat_template.source, tools)
 
     def chat_prompt(
         self,
@@ -201,10 +201,6 @@ class Model(Handle):
     ) -> list[int]:
         """The tokens that `chat` would continue. It does not wait for the model to be free."""
         template = self.chat_template
-        if tools is not None and not (
-            isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
-        ):
-            raise InputError('tools must be a list such as [{"type": "function", "function": ...}]')
         arguments = thinking.template_arguments(
             template.source, template_arguments, reasoning_effort, enable_thinking
         )

@@ -34,3 +34,15 @@ def new_tape():
     yield make
     for processor in processors:
         processor.close()
+
+
+@pytest.fixture
+def parrot(tiny_gguf, monkeypatch):
+    """A scripted model, which `expertstream.load` gives whatever it is asked for."""
+    import expertstream
+    from tests.parrot import Parrot
+
+    parrot = Parrot(tiny_gguf)
+    monkeypatch.setitem(vars(expertstream), "load", parrot.load)
+    with parrot.checkpoint:
+        yield parrot

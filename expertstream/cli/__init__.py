@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from expertstream.cli import analyze, bench, env, plan, run, serve, simulate, trace
+from expertstream.cli import analyze, bench, chat, env, inspect, plan, run, serve, simulate, trace
 from expertstream.cli.output import tell
 from expertstream.errors import ExpertStreamError
 
@@ -24,9 +24,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(run.run)
+app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(bench.bench)
 app.command()(plan.plan)
+app.command()(inspect.inspect)
 app.command()(env.env)
 app.command()(trace.trace)
 app.command()(analyze.analyze)

@@ -12,10 +12,15 @@ from expertstream.notices import printable
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def without_controls(text: str) -> str:
+    """Spell out whatever could drive a terminal."""
+    return _TERMINAL_CONTROLS.sub(lambda match: printable(match[0]), text)
+
+
 def write(text: str) -> None:
     """Write part of a result at once. A pipe gets it exactly; a terminal gets no escapes."""
     if sys.stdout.isatty():
-        text = _TERMINAL_CONTROLS.sub(lambda match: printable(match[0]), text)
+        text = without_controls(text)
     try:
         print(text, end="", flush=True)
     except BrokenPipeError:

@@ -1,15 +1,19 @@
 """A generation from a real model, which knows what it cost."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from expertstream.errors import InputError
 from expertstream.runtime.backend import Backend, PromptProgress
 from expertstream.store.counters import Counters
 from expertstream.text import Generation, Tokenizer
+from expertstream.text.reply import Answer, Part, Reasoning, ReplyParser, reply_parser
+from expertstream.text.reply_formats import reply_format
+from expertstream.text.tool_calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Usage:
         return Usage(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
 
-class Answer(Generation):
+class Completion(Generation):
     """What `Model.generate` and `Model.chat` return."""
 
     def __init__(
@@ -73,6 +77,59 @@ class Answer(Generation):
     ) -> None:
         self._meter = _Meter(backend, progress)
         super().__init__(self._meter.feed, tokenizer, prompt, **options)
+        self._chat: tuple[str, Sequence[Mapping[str, Any]] | None] | None = None
+        self._parts: list[Part] = []
+        self._parser: ReplyParser | None = None
+        self._reads_parts, self._given = False, 0
+
+    def as_reply(self, template: str, tools: Sequence[Mapping[str, Any]] | None) -> Self:
+        """Let `parts` expect the format that this chat template teaches."""
+        self._chat = template, tools
+        return self
+
+    def parts(self) -> Iterator[Part]:
+        """The reply as `Reasoning`, `Answer` and `ToolCall`. After `generate`, all is `Answer`."""
+        if self.tokens and not self._reads_parts:
+            raise InputError("this reply was already read as text; read it either so or by parts()")
+        if not self._reads_parts and self._chat:
+            self._stream = self._tokenizer.stream(special=True)  # markers may be control tokens
+            self._parser = reply_parser(
+                reply_format(self._chat[0]),
+                prompt_end=self.prompt_text_tail,
+                tools=self._chat[1],
+                markers=self._tokenizer.markers,
+            )
+        self._reads_parts = True
+        return iter(self._next_part, None)
+
+    def _next_part(self) -> Part | None:
+        while self._given == len(self._parts):
+            if (text := next(self, None)) is not None:
+                self._parts += self._parser.push(text) if self._parser else [Answer(text)]
+            elif self._parser:
+                self._parts += self._parser.finish()
+                self._parser = None
+            else:
+                return None
+        self._given += 1
+        return self._parts[self._given - 1]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """What `parts()` has given so far, as the assistant's message for the next turn."""
+        if self.tokens and not self._reads_parts:
+            raise InputError("a message is made of the reply's parts; read it by parts()")
+        parts = self._parts[: self._given]
+        content = "".join(part.text for part in parts if isinstance(part, Answer))
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
+            message["reasoning_content"] = reasoning
+        for number, call in enumerate(part for part in parts if isinstance(part, ToolCall)):
+            function = {"name": call.name, "arguments": call.arguments}
+            message.setdefault("tool_calls", []).append(
+                {"id": f"call{number:05}", "type": "function", "function": function}
+            )
+        return message
 
     @property
     def usage(self) -> Usage:

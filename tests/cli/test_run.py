@@ -1,64 +1,118 @@
-from contextlib import nullcontext
+import os
+import sys
 
 import pytest
 
-import expertstream
 from expertstream.errors import ReadError
-from expertstream.store.counters import Counters
-
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-class Parrot:
-    """Stands in for a model and for its answer, and notes how it was called."""
-
-    path, stats, finish_reason = "streamed", Counters(hits=3, misses=1), "length"
-
-    def __init__(self):
-        self.calls, self.tokens, self.pieces = [], [], ["[b]Hel", "lo"]
-
-    def load(self, source, **knobs):
-        self.calls.append((source, knobs))
-        return nullcontext(self)
-
-    def generate(self, prompt, **options):
-        self.calls.append((prompt, options))
-        return self
-
-    chat = generate
-
-    def __iter__(self):
-        for piece in self.pieces:
-            if isinstance(piece, Exception):
-                raise piece
-            self.tokens.append(0)
-            yield piece
+from tests.conftest import GRANITE
 
 
 @pytest.fixture
-def parrot(monkeypatch):
-    parrot = Parrot()
-    monkeypatch.setitem(vars(expertstream), "load", parrot.load)
-    return parrot
+def pipe(monkeypatch):
+    """Makes standard input a pipe that holds `data`. With None, it stays open and silent."""
+    source, sink = (open(*end) for end in zip(os.pipe(), ("r", "wb"), strict=True))  # noqa: SIM115
+    monkeypatch.setattr(sys, "stdin", source)
+
+    def fill(data):
+        if data is not None:
+            sink.write(data)
+            sink.close()
+
+    with source, sink:
+        yield fill
 
 
-def test_the_answer_goes_to_stdout_and_the_figures_to_stderr(cli, parrot):
+def test_the_answer_goes_to_stdout_and_all_else_to_stderr(cli, parrot):
+    parrot.says("<think>Hm\x1b[2J</think>\n[b]Hello")
     code, out, err = cli("run", "m", "Hi", "--memory", "6G")
-    assert (code, out) == (0, "[b]Hello\n")
-    assert err.startswith("2 tokens, ")
-    assert err.endswith("tok/s; streamed, hit rate 75.0%; stopped at the token limit\n")
-    assert parrot.calls == [("m", {"memory": "6G"}), ([{"role": "user", "content": "Hi"}], {})]
+    assert (code, out, parrot.knobs) == (0, "[b]Hello\n", {"memory": "6G"})
+    assert err.startswith("[reasoning]\nHm\\x1b[2J\n[end of reasoning]\nprompt: 10 tokens in ")
+    assert "\nanswer: 31 tokens in " in err
 
 
-def test_flags_reach_the_library_even_when_zero(cli, parrot):
+def test_flags_reach_the_library_even_when_zero(cli, parrot, monkeypatch):
+    heard, generate = {}, parrot.model.generate
+    monkeypatch.setattr(
+        parrot.model, "generate", lambda p, **o: heard.update(o) or generate(p, **o)
+    )
+    parrot.says("0123456789")
     flags = "--temperature 0 --seed 0 --top-k 4 --top-p .5 --min-p .1 --max-tokens 9"
-    cli("run", "m", "Hi", "--raw", "--stop", "a", "--stop", "b", *flags.split())
+    _, out, err = cli("run", "m", "Hi", "--raw", "--stop", "a", "--stop", "b", *flags.split())
     sampling = {"temperature": 0, "seed": 0, "top_k": 4, "top_p": 0.5, "min_p": 0.1}
-    assert parrot.calls[1] == ("Hi", {**sampling, "max_tokens": 9, "stop": ["a", "b"]})
+    assert heard.pop("progress")
+    assert heard == {**sampling, "max_tokens": 9, "stop": ["a", "b"]}
+    assert (parrot.prompts, out) == (["Hi"], "012345678\n")
+    assert err.endswith("stopped at the token limit\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt"),
+    [
+        (["--system", "Be brief"], "system: Be brief\nuser: Hi\n>"),
+        (["--no-thinking"], "user: Hi\nFalse none>"),
+        (["--reasoning-effort", "high"], "user: Hi\nTrue high>"),
+        (["--template-argument", "enable_thinking=False"], "user: Hi\nFalse >"),
+    ],
+)
+def test_flags_reach_the_template(cli, parrot, flags, prompt):
+    cli("run", "m", "Hi", *flags)
+    assert parrot.prompts == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "there is no prompt"),
+        (["Hi", "--reasoning-effort", "lots"], "one of none, minimal"),
+        (["Hi", "--template-argument", "thinking"], "KEY=VALUE"),
+        (["Hi", "--raw", "--system", "x"], "--raw uses no chat template"),
+    ],
+)
+def test_slips_are_refused_before_the_load(cli, parrot, arguments, message):
+    code, _, err = cli("run", "m", *arguments)
+    assert (code, parrot.knobs) == (1, None)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "prompt"),
+    [
+        (b"\xef\xbb\xbfa\r\n\xc3\xa9\r\n", [], "user: a\né\n>"),
+        (b"text\n", ["-"], "user: text\n>"),
+        (b"text\n", ["Sum up"], "user: text\n\nSum up\n>"),
+        (b"text\n", ["Hi", "--no-stdin"], "user: Hi\n>"),
+        (b"text\n", ["--raw"], "text\n"),
+        (b"", ["Hi"], "user: Hi\n>"),
+        (None, ["Hi"], "user: Hi\n>"),
+    ],
+)
+def test_a_piped_prompt(cli, parrot, pipe, monkeypatch, data, arguments, prompt):
+    monkeypatch.setattr("expertstream.cli.run.PATIENCE", 0)
+    pipe(data)
+    code, _, err = cli("run", "m", *arguments)
+    assert (code, parrot.prompts) == (0, [prompt])
+    assert ("--stdin waits" in err) == (data is None)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"caf\xe9", "not UTF-8"),
+        ("Hi".encode("utf-16-le"), "not UTF-8"),
+        (b"\n", "no prompt"),
+        (b"x" * 9000, "far longer than the context"),
+    ],
+    ids=range(4),
+)
+def test_a_pipe_that_cannot_be_a_prompt(cli, parrot, pipe, data, message):
+    pipe(data)
+    code, _, err = cli("run", "m")
+    assert code == 1
+    assert message in err
 
 
 def test_an_error_in_the_middle_keeps_the_text_so_far(cli, parrot):
-    parrot.pieces[1] = ReadError("the disk failed")
+    parrot.says("[b]Hel", then=ReadError("the disk failed"))
     assert cli("run", "m", "Hi") == (1, "[b]Hel\n", "error: the disk failed\n")
 
 
@@ -75,3 +129,4 @@ def test_granite_answers_with_most_experts_on_disk(cli):
     assert code == 0
     assert "Paris" in out
     assert "[expert-stream] ON slots=400 " in err
+    assert "hit rate" in err

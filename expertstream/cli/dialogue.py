@@ -1,0 +1,162 @@
+"""The conversation that `chat` holds, and its commands."""
+
+import re
+from typing import Any
+
+from expertstream.cli.figures import PromptBar, usage_lines
+from expertstream.cli.markdown import MarkdownScreen
+from expertstream.cli.screen import PlainScreen
+from expertstream.errors import ContextFullError, InputError
+from expertstream.model import Model
+from expertstream.runtime.answer import Completion, Usage
+from expertstream.settings import format_size
+from expertstream.text.reply import Answer, Reasoning
+from expertstream.text.thinking import EFFORTS
+
+COMMANDS = {
+    "/reset": "start a new conversation",
+    "/retry": "answer the last message again",
+    "/undo": "take back the last message and its answer",
+    "/trim": "forget the older half of the conversation",
+    "/system": "TEXT sets the system prompt; nothing removes it",
+    "/effort": f"LEVEL sets how much to reason: {', '.join(EFFORTS)}",
+    "/stats": "figures since the start",
+    "/help": "this list",
+    "/quit": "leave",
+}
+_COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)  # so not a path such as /etc/hosts
+_ALIASES = {"exit": "quit", "bye": "quit", "clear": "reset", "?": "help"}
+_LARGER = "start again with a larger --context"
+
+
+class Dialogue:
+    def __init__(
+        self, model: Model, screen: MarkdownScreen | PlainScreen, options: dict[str, Any]
+    ) -> None:
+        self._model, self._screen, self._options = model, screen, options
+        self._say = screen.note
+        self._messages: list[dict[str, Any]] = []  # a question and its answer, in turn
+        self._unanswered: str | None = None
+        self._total, self._answers, self._context_used = Usage(), 0, 0
+        self.ended = False
+        model.chat_template  # noqa: B018 (a model without one is refused before anybody types)
+
+    def hear(self, line: str) -> None:
+        if command := _COMMAND.fullmatch(line.strip()):
+            name = _ALIASES.get(command[1], command[1])
+            if f"/{name}" in COMMANDS:
+                getattr(self, f"_{name}")(command[2] or "")
+            else:
+                self._say(f"There is no /{name}. The commands are {', '.join(COMMANDS)}.")
+        elif line.strip():
+            self._ask(line)
+
+    def _ask(self, text: str) -> None:
+        self._unanswered = text
+        messages = [*self._messages, {"role": "user", "content": text}]
+        bar = PromptBar()
+        try:
+            completion = self._model.chat(messages, progress=bar, **self._options)
+        except ContextFullError:
+            way_on = "/trim or /reset makes room, then /retry sends it" if self._messages else None
+            self._say(
+                f"That does not fit the context of {self._model.context:,} tokens. "
+                f"{way_on or 'Send less'}; or {_LARGER}."
+            )
+            return
+        except InputError as error:
+            self._say(f"error: {error}")
+            return
+        with completion:
+            try:
+                self._show(completion, bar)
+            except KeyboardInterrupt:
+                self._say("Stopped.")
+            # Before it closes, which may write to disk and so be interrupted.
+            if completion.message["content"] or completion.finish_reason:
+                self._messages, self._unanswered = [*messages, completion.message], None
+            self._report(completion)
+
+    def _show(self, completion: Completion, bar: PromptBar) -> None:
+        try:
+            for part in completion.parts():
+                bar.clear()
+                if isinstance(part, Reasoning):
+                    self._screen.reasoning(part.text)
+                elif isinstance(part, Answer):
+                    self._screen.answer(part.text)
+        finally:
+            bar.clear()
+            self._screen.finish()
+
+    def _report(self, completion: Completion) -> None:
+        usage = completion.usage
+        self._total, self._answers = self._total + usage, self._answers + 1
+        self._context_used = usage.prompt_tokens + usage.answer_tokens
+        if usage.answer_tokens:
+            self._say("\n".join(usage_lines(usage, self._model.path == "streamed")[:2]))
+        if self._unanswered:
+            self._say("That message has no answer, so it is left out. /retry sends it again.")
+        elif self._context_used >= self._model.context:
+            self._say(f"The context is full. /trim or /reset makes room; or {_LARGER}.")
+        elif completion.finish_reason == "length":
+            self._say("Stopped at the token limit.")
+
+    def _reset(self, _: str) -> None:
+        self._messages, self._context_used = [], 0
+        self._say("This is a new conversation.")
+
+    def _retry(self, _: str) -> None:
+        if self._unanswered is None and self._messages:
+            self._unanswered = self._messages[-2]["content"]
+            del self._messages[-2:]
+        if self._unanswered is None:
+            self._say("There is no message yet.")
+        else:
+            self._ask(self._unanswered)
+
+    def _undo(self, _: str) -> None:
+        if self._unanswered is None and not self._messages:
+            self._say("There is no message yet.")
+            return
+        if self._unanswered is None:
+            del self._messages[-2:]
+        self._unanswered = None
+        self._say("The last message is taken back.")
+
+    def _trim(self, _: str) -> None:
+        exchanges = len(self._messages) // 2
+        dropped = -(-exchanges // 2)
+        del self._messages[: 2 * dropped]
+        self._say(f"Forgot the oldest {dropped} of {exchanges} exchanges.")
+
+    def _system(self, text: str) -> None:
+        self._options["system"] = text or None
+        self._say("The system prompt is set." if text else "There is no system prompt now.")
+
+    def _effort(self, level: str) -> None:
+        if level in EFFORTS:
+            self._options |= {"reasoning_effort": level, "enable_thinking": None}
+            self._say(f"Reasoning effort is {level}.")
+        else:
+            self._say(f"Give one of {', '.join(EFFORTS)}.")
+
+    def _stats(self, _: str) -> None:
+        model = self._model
+        lines = [
+            f"turns:  {self._answers} so far; the last used {self._context_used:,} "
+            f"of {model.context:,} tokens of context",
+            *usage_lines(self._total, model.path == "streamed"),
+        ]
+        if store := model.store_info:
+            size = format_size(store["resident_bytes"])
+            lines.append(f"store:  {store['slots']:,} slots, {size}; {model.stats.line()}")
+        self._say("\n".join(lines))
+
+    def _help(self, _: str) -> None:
+        lines = [f"{name:9}{meaning}" for name, meaning in COMMANDS.items()]
+        keys = "Alt-Enter starts a new line. Up and Ctrl-R bring back what you typed."
+        self._say("\n".join([*lines, keys]))
+
+    def _quit(self, _: str) -> None:
+        self.ended = True

@@ -1,0 +1,46 @@
+import io
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def typed(cli, monkeypatch):
+    def chat(*lines):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
+        code, out, err = cli("chat", "m")
+        assert code == 0
+        return out, err
+
+    return chat
+
+
+def test_a_conversation_and_its_commands(typed, parrot):
+    for reply in "<think>x</think>A", "B", "C", "D", "E":
+        parrot.says(reply)
+    lines = "a", "b", "/retry", "/undo", "/system S", "/effort low", "/etc/x", "/reset", "/system"
+    out, err = typed(*lines, "e", "/stats", "/nope", "/quit", "unheard")
+    assert out == "A\nB\nC\nD\nE\n"
+    assert parrot.prompts == [
+        "user: a\n>",
+        "user: a\nassistant: A\nuser: b\n>",
+        "user: a\nassistant: A\nuser: b\n>",
+        "system: S\nuser: a\nassistant: A\nuser: /etc/x\nTrue low>",
+        "user: e\nTrue low>",
+    ]
+    assert "turns:  5 so far" in err
+    assert "There is no /nope" in err
+
+
+def test_ctrl_c_keeps_what_was_said_and_drops_a_message_with_no_answer(typed, parrot):
+    parrot.says("Half", then=KeyboardInterrupt())
+    parrot.says("", then=KeyboardInterrupt())
+    _, err = typed("a", "b", "c")
+    assert err.count("Stopped.") == 2
+    assert parrot.prompts[-1] == "user: a\nassistant: Half\nuser: c\n>"
+
+
+def test_a_full_context_has_a_way_on(typed, parrot):
+    _, err = typed("a" * 40, "b", "c" * 40, "/trim", "/retry")
+    assert "does not fit the context of 100 tokens. /trim" in err
+    assert parrot.prompts[-1] == f"user: b\nassistant: \nuser: {'c' * 40}\n>"
