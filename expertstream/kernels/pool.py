@@ -115,7 +115,7 @@ class Pool:
             worker.start()
 
     def spin(self, patiently: bool) -> None:
-        """Spinning saves a wake-up, but takes cores from readers and from a host's threads."""
+        """Spinning saves a wake-up, but takes cores from the disk's driver and a host's threads."""
         self.crew.board[SPINS] = PATIENT_SPINS if patiently else BRIEF_SPINS
 
     def close(self) -> None:

@@ -1,18 +1,21 @@
 """Prefetching the experts that the next layer's router, applied early, says it will want.
 
-A wrong guess costs a read and a slot, so guesses are scored by rank whether or not they are read,
-and only ranks that have mostly been right are read. When none has, guessing itself pauses.
+Guessing costs a router per layer, so it runs only while tokens wait for the disk. A wrong guess
+costs a read and a slot, so guesses are scored by rank, and only ranks that prove right are read.
 """
+
+import time
 
 import numpy as np
 
 from expertstream.kernels.jit import I32x1
 from expertstream.store.store import Store
 
-WORTH_READING = 0.5  # the share of a rank's absent guesses that must prove right
-MEMORY = 0.99  # per scored guess
+START_ABOVE, STOP_BELOW = 0.2, 0.1  # the share of a token's time spent waiting for the disk
+WAIT_MEMORY = 0.8  # per token
+WORTH_READING = 0.7  # the share of a rank's absent guesses that must prove right
+AT_FIRST, RANK_MEMORY = 0.8, 0.99  # per scored guess
 DEMANDS_AHEAD = 3  # guesses start when at most so many reads are still awaited
-TRIAL_PASSES, PAUSE_PASSES = 8, 56
 
 
 class Lookahead:
@@ -21,29 +24,27 @@ class Lookahead:
         self._right: dict[int, float] = {}  # by rank
         self._guesses: dict[int, list[tuple[int, int]]] = {}  # by layer: (rank, absent expert)
         self._unread: int | None = None
-        self._passes = 0
-        self._hits_before = 0
+        self._pays, self._waiting = False, 0.0
+        self._started: tuple[int, int] | None = None  # the clock and the wait, as the pass began
 
     def begin_pass(self, prompt: bool) -> bool:
         """Whether this pass should guess."""
         self._guesses.clear()
         self._unread = None
-        if prompt:
-            return False
-        if self._setting is not None:
-            return self._setting
-        if self._passes == TRIAL_PASSES:
-            hits = self._store.table.counters.prefetch_hits
-            # Guessing costs a router per layer, which about one early read per pass repays.
-            paid = hits - self._hits_before >= TRIAL_PASSES * self._store.table.layout.parts
-            self._passes, self._hits_before = 0 if paid else -PAUSE_PASSES, hits
-        self._passes += 1
-        return self._passes > 0
+        self._started = None if prompt else (time.perf_counter_ns(), self._store.waited_ns)
+        return not prompt and (self._pays if self._setting is None else self._setting)
+
+    def end_pass(self) -> None:
+        if self._started:
+            clock, waited = self._started
+            share = (self._store.waited_ns - waited) / max(1, time.perf_counter_ns() - clock)
+            self._waiting = WAIT_MEMORY * self._waiting + (1 - WAIT_MEMORY) * share
+            self._pays = self._waiting > (STOP_BELOW if self._pays else START_ABOVE)
 
     def expect(self, layer: int, guess: I32x1) -> None:
-        absent = self._store.is_absent(layer, guess).tolist()
-        self._guesses[layer] = [pair for pair in enumerate(guess.tolist()) if absent[pair[0]]]
-        self._unread = layer
+        ranked, is_absent = enumerate(guess.tolist()), self._store.is_absent
+        if absent := [(rank, expert) for rank, expert in ranked if is_absent(layer, expert)]:
+            self._guesses[layer], self._unread = absent, layer
 
     def read_if_idle(self) -> None:
         if self._unread is not None and self._store.demands <= DEMANDS_AHEAD:
@@ -51,15 +52,16 @@ class Lookahead:
             likely = [
                 expert
                 for rank, expert in self._guesses[layer]
-                if self._right.get(rank, 0.6) >= WORTH_READING
+                if self._right.get(rank, AT_FIRST) >= WORTH_READING
             ]
             if likely:
                 slices = len(likely) * self._store.table.layout.parts
                 self._store.prefetch(layer, np.array(likely, np.int32), slices)
 
     def judge(self, layer: int, routed: I32x1) -> None:
+        """Score the guesses for this layer, whether or not they were read."""
         if guesses := self._guesses.pop(layer, None):
             wanted = routed.tolist()
             for rank, expert in guesses:
-                before = self._right.get(rank, 0.6)
-                self._right[rank] = MEMORY * before + (1 - MEMORY) * (expert in wanted)
+                before = self._right.get(rank, AT_FIRST)
+                self._right[rank] = RANK_MEMORY * before + (1 - RANK_MEMORY) * (expert in wanted)

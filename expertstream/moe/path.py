@@ -58,6 +58,9 @@ class Path(ABC):
     def begin_pass(self, prompt: bool) -> None:  # noqa: B027
         """Called before each run of a tape."""
 
+    def end_pass(self) -> None:  # noqa: B027
+        """Called after each run of a tape that reached its end."""
+
     def recover(self) -> None:  # noqa: B027
         """Called when a run of a tape ended with an exception."""
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from expertstream.checkpoint import LayerTowers
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.jit import I32x1, I32x2
+from expertstream.kernels.jit import I32x1, I32x2, I64x2
 from expertstream.kernels.tape import EXPERTS, Processor, Tape
 from expertstream.moe.job import Job
 from expertstream.moe.lookahead import Lookahead
@@ -39,9 +39,17 @@ class Streamed(Path):
         self._prompt = prompt
         self.looks_ahead = self.lookahead.begin_pass(prompt)
 
+    def end_pass(self) -> None:
+        self.lookahead.end_pass()
+
     def expect(self, tape: Tape, layer: int, ids: I32x2) -> None:
         index, guess = self._index[layer], ids[0]
         tape.add_python(lambda: self.lookahead.expect(index, guess))
+        if layer - 1 not in self._index:  # a dense layer comes first, with no reads to wait for
+            tape.add_python(self.lookahead.read_if_idle)
+
+    def _slices(self, layer: int) -> I64x2:
+        return self.store.addresses[self._index[layer]]
 
     def _record_start(self, tape: Tape, layer: int, job: Job) -> None:
         index = self._index[layer]
@@ -56,7 +64,7 @@ class Streamed(Path):
         table, experts = self.store.table, job.routed()
         table.observe(layer, job.ids, self._prompt)
         if len(job.ids) == 1:
-            self._open.append(self.store.open_step(layer, experts, job.slices))
+            self._open.append(self.store.open_step(layer, experts))
             self.lookahead.judge(layer, experts)
             return
         experts = experts.copy()
@@ -67,7 +75,7 @@ class Streamed(Path):
 
     def _open_waves(self, layer: int, job: Job) -> None:
         while self._waves and len(self._open) < self._open_at_once:
-            self._open.append(self.store.open_step(layer, self._waves.popleft(), job.slices))
+            self._open.append(self.store.open_step(layer, self._waves.popleft()))
 
     def _compute(self, layer: int, job: Job) -> None:
         store = self.store

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from expertstream.errors import SettingsError
@@ -41,7 +42,7 @@ class Layout:
     def layers(self) -> int:
         return len(self.slice_bytes)
 
-    @property
+    @cached_property
     def parts(self) -> int:
         return max(len(sizes) for sizes in self.slice_bytes)
 
