@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Protocol
 
 from expertstream.errors import CheckpointError, InputError
@@ -18,6 +19,9 @@ SPACE = "▁"  # how SentencePiece spells a space
 _INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE_BYTES)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+_STRETCH, _LONGEST_STRETCH, _NEARBY = 2048, 16384, 64  # in characters
+_WORD_END = re.compile(r"[^\W_](?=\W)")
 
 
 class Vocabulary(Protocol):
@@ -46,6 +50,32 @@ class LibraryVocabulary:
         self.adds_space = adds_space
 
     def encode(self, text: str, *, first: bool) -> list[int]:
+        tokens: list[int] = []
+        start = 0
+        while start < len(text):
+            end = self._end_of_stretch(text, start)
+            tokens += self._encode(text[start:end], first and not start)
+            start = end
+        return tokens
+
+    def _end_of_stretch(self, text: str, start: int) -> int:
+        """The package holds the GIL, and takes up to 300 bytes a character, so it gets stretches.
+
+        They end where a word does, and only where the tokens nearby are the same for it.
+        """
+        if self.adds_space or len(text) - start <= 2 * _STRETCH:
+            return len(text)
+        last = start + _LONGEST_STRETCH
+        ends = [m.end() for m in islice(_WORD_END.finditer(text, start + _STRETCH, last), 32)]
+        for end in ends:
+            before, after = text[end - _NEARBY : end], text[end : end + _NEARBY]
+            apart = self._encode(before, False) + self._encode(after, False)
+            if apart == self._encode(before + after, False):
+                return end
+        # Only a word of thousands of characters is cut through, which may cost it a token.
+        return len(text) if ends else min(last, len(text))
+
+    def _encode(self, text: str, first: bool) -> list[int]:
         pipeline = self._pipeline if first else self._after_marker
         try:
             # Unlike the batch calls, this one starts no thread pool.

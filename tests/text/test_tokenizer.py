@@ -50,3 +50,17 @@ def test_a_bad_id_is_refused(tokenizer, token):
 def test_bad_text_is_refused(any_tokenizer, text):
     with pytest.raises(InputError):
         any_tokenizer.encode(text)
+
+
+@settings(deadline=None, derandomize=True, max_examples=15)
+@given(words=st.lists(st.sampled_from(["the", "it's", "12345", " ", "\n", ".", "é", "日本"])))
+def test_long_text_is_tokenised_in_stretches_to_the_same_tokens(tokenizer, words):
+    text = ("".join(words) + "end ") * (9000 // (len("".join(words)) + 4))
+    found = tokenizer.encode(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("expertstream.text.vocabularies._STRETCH", len(text))
+        assert found == tokenizer.encode(text)
+
+
+def test_an_endless_word_comes_back(tokenizer):
+    assert tokenizer.decode(tokenizer.encode("ab" * 20_000)) == "ab" * 20_000
