@@ -1,0 +1,158 @@
+import contextlib
+import http.client
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import openai
+import pytest
+
+import expertstream
+from expertstream.serve.app import App
+from expertstream.serve.limits import Limits
+from expertstream.serve.server import Server
+from expertstream.text import ChatTemplate
+
+# In Qwen's style, for the tiny model's vocabulary of bytes.
+TEMPLATE = (
+    "{% for t in tools or [] %}{{ t.function.name }} by <tool_call>\n{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}\n{% endfor %}"
+    ">{% if enable_thinking %}<think>{% endif %}"
+)
+
+
+class Endpoint:
+    def __init__(self, port, key=None):
+        self.port = port
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1",
+            api_key=key or "none",
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def chat(self, text="Hi", **options):
+        options.setdefault("messages", [{"role": "user", "content": text}])
+        return self.client.chat.completions.create(model="any", **options)
+
+    def start(self, path, body=None, method=None, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection
+
+    def call(self, *arguments, **headers):
+        with contextlib.closing(self.start(*arguments, **headers)) as connection:
+            response = connection.getresponse()
+            data = response.read()
+        is_json = data and response.headers["content-type"] == "application/json"
+        return response.status, json.loads(data) if is_json else data.decode()
+
+    def stats_when(self, condition):
+        for _ in range(30_000):
+            if condition(stats := self.call("/stats")[1]):
+                return stats
+            time.sleep(0.005)
+        raise AssertionError(stats)
+
+
+class Script:
+    """Stands in for the model's logits, so that it says what a test wants."""
+
+    def __init__(self, model):
+        self._model = model
+        self.reply = ""
+        self.prompts = []
+        self.go = threading.Event()  # while clear, a prompt makes no headway
+        self.go.set()
+        self.error, self.error_after = None, 0
+
+    def logits(self, before, new, progress=None):
+        if not before:
+            self.prompts.append(self._model.tokenizer.decode(new, special=True))
+            self._tokens, self._count = self._model.tokenize(self.reply + "<|endoftext|>"), 0
+            progress(0, len(new))
+            while not self.go.wait(0.005):
+                progress(1, len(new))
+        if self.error and self._count >= self.error_after:
+            raise self.error
+        row = np.zeros(self._model.vocabulary_size, np.float32)
+        row[self._tokens[self._count]] = 100
+        self._count += 1
+        return row
+
+
+@pytest.fixture(scope="module")
+def model(tiny_gguf):
+    with expertstream.load(tiny_gguf, stream=True, threads=1, context=256) as opened:
+        opened.chat_template = ChatTemplate(TEMPLATE, opened.tokenizer)
+        yield opened
+
+
+@pytest.fixture
+def script(model, monkeypatch):
+    script = Script(model)
+    monkeypatch.setattr(model._engine, "logits", script.logits)
+    monkeypatch.setattr(model._engine, "end_answer", lambda tokens: None)
+    return script
+
+
+@contextlib.contextmanager
+def _serving(model, key=None, **limits):
+    app = App(model, Limits(**limits), key)
+    with contextlib.closing(app), socket.socket(proto=socket.IPPROTO_TCP) as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        endpoint = Endpoint(listener.getsockname()[1], key)
+        endpoint.app, endpoint.server = app, Server(app)
+        thread = threading.Thread(target=endpoint.server.run, args=([listener],))
+        thread.start()
+        try:
+            yield endpoint
+        finally:
+            endpoint.client.close()
+            app.worker.interrupt()
+            endpoint.server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def served(model):
+    with _serving(model, keep_alive_seconds=600) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def serve(model):
+    """A server of its own, with other limits."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(_serving(model, **options))
+
+
+@pytest.fixture
+def serve_process():
+    """The command itself."""
+    with contextlib.ExitStack() as stack:
+
+        def start(source, *flags, key=None):
+            command = [sys.executable, "-m", "expertstream", "serve", source, "--port", "0", *flags]
+            process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            lines = []
+            for line in process.stderr:
+                lines.append(line)
+                if found := re.search(r"at http://127\.0\.0\.1:(\d+)/v1", line):
+                    endpoint = Endpoint(int(found[1]), key)
+                    stack.callback(endpoint.client.close)
+                    endpoint.process = process
+                    return endpoint
+            raise AssertionError("".join(lines))
+
+        yield start

@@ -1,0 +1,146 @@
+import asyncio
+import json
+import signal
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from expertstream.serve.failures import ApiError
+from expertstream.serve.job import Delta, Job
+from expertstream.serve.limits import MOST_UNSENT
+from expertstream.settings import resolve, variable
+
+PATH, GO = "/v1/completions", {"prompt": "Go on"}
+
+
+def text_of(connection):
+    return json.load(connection.getresponse())["choices"][0]["text"]
+
+
+def test_the_queue_is_bounded_and_a_client_that_leaves_gives_up_its_place(serve, script):
+    served, script.reply = serve(queue=1), "ok"
+    script.go.clear()
+    first = served.start(PATH, {"prompt": "first"})
+    served.stats_when(lambda stats: stats["running"])
+    second = served.start(PATH, {"prompt": "second"})
+    served.stats_when(lambda stats: stats["waiting"])
+    status, body = served.call(PATH, GO)
+    assert (status, body["error"]["type"]) == (429, "rate_limit_error")
+    assert served.call("/health") == (200, {"status": "ok"})
+
+    second.close()
+    served.stats_when(lambda stats: stats["outcomes"] == {"client_left": 1})
+    third = served.start(PATH, {"prompt": "third"})
+    served.stats_when(lambda stats: stats["waiting"])
+    script.go.set()
+    assert text_of(first) == text_of(third) == "ok"
+    assert script.prompts == ["first", "third"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_cancels_its_prompt(serve, script, stream):
+    served = serve()
+    script.go.clear()
+    connection = served.start(PATH, GO | {"stream": stream})
+    served.stats_when(lambda stats: stats["running"] and stats["running"]["prompt_done"])
+    connection.close()
+    (entry,) = served.stats_when(lambda stats: stats["requests"])["requests"]
+    assert (entry["outcome"], entry["answer_tokens"]) == ("client_left", 0)
+
+
+def test_keep_alives_tell_of_progress(serve, script):
+    served, script.reply = serve(keep_alive_seconds=0.01), "ok"
+    script.go.clear()
+    response = served.start(PATH, GO | {"stream": True}).getresponse()
+    assert b": prompt 1/5\n" in response  # reads lines until it comes
+    script.go.set()
+    assert response.read().endswith(b'"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n')
+
+
+def test_a_stream_that_is_not_read_does_not_pile_up():
+    async def fill():
+        job = Job(SimpleNamespace(stream=True, reply=None), patience=0)
+        for _ in range(MOST_UNSENT):
+            job.put(Delta([]))
+        with pytest.raises(ApiError, match="stopped reading"):
+            job.put(Delta([]))
+        assert len((await job.take())[0]) == MOST_UNSENT
+        job.put(Delta([]))
+
+    asyncio.run(fill())
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_stopping_refuses_the_queue_and_finishes_or_cancels_the_rest(serve, script, finishes):
+    served, script.reply = serve(grace_seconds=600 if finishes else 0), "ok"
+    script.go.clear()
+    running = served.start(PATH, GO)
+    served.stats_when(lambda stats: stats["running"])
+    waiting = served.start(PATH, GO)
+    served.stats_when(lambda stats: stats["waiting"])
+    served.server.handle_exit(signal.SIGTERM, None)
+    assert waiting.getresponse().status == 503
+    if finishes:
+        script.go.set()
+        assert text_of(running) == "ok"
+    else:
+        assert json.load(running.getresponse())["error"]["code"] == "shutting_down"
+
+
+def test_figures_follow_requests_and_a_resize(serve, model):
+    served, body = serve(), GO | {"max_tokens": 6, "temperature": 0, "logit_bias": {"257": -100}}
+    whole = model.store_info["resident_bytes"]
+    before = served.call(PATH, body)[1]["choices"]
+    status, resized = served.call("/resize", {"memory": whole // 4})
+    assert status == 200
+    assert 0 < resized["store"]["resident_bytes"] <= whole // 4
+    assert served.call(PATH, body)[1]["choices"] == before
+    for bad in ({}, {"memory": "lots"}, {"memory": "999T"}, {"slots": 0}, {"size": 1}):
+        assert served.call("/resize", bad)[0] == 400
+
+    stats = served.call("/stats")[1]
+    assert [entry["answer_tokens"] for entry in stats["requests"]] == [6, 6]
+    assert stats["requests"][1]["decode_read_bytes"] > 0
+    assert 0 <= stats["requests"][1]["decode_hit_rate"] < 1
+    families = text_string_to_metric_families(served.call("/metrics")[1])
+    found = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    assert found["expertstream_tokens_total", "answer"] == 12
+    assert found["expertstream_responses_total", "400"] == 5
+    assert found["expertstream_first_token_seconds_count",] == 2
+    assert found["expertstream_store_misses_total",] == model.stats.misses > 0
+    assert found["expertstream_store_slots",] == resized["store"]["slots"]
+
+
+def test_the_command_takes_its_key_from_a_variable_and_ends_on_sigterm(
+    serve_process, tiny_gguf, monkeypatch
+):
+    monkeypatch.setenv(variable("api_key"), "sesame")
+    served = serve_process(str(tiny_gguf), "--threads", "1", key="sesame")
+    assert served.call("/stats")[0] == 401
+    assert served.chat(max_tokens=3, logit_bias={257: -100}).usage.completion_tokens == 3
+    served.process.send_signal(signal.SIGTERM)
+    assert (served.process.stderr.read(), served.process.wait()) == ("", 0)
+
+
+def command(*arguments):
+    command = [sys.executable, "-m", "expertstream", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_key_is_never_shown(monkeypatch):
+    monkeypatch.setenv(variable("api_key"), "sesame")
+    for shown in (command("env").stdout, command("env", "--json").stdout):
+        assert "(hidden)" in shown
+        assert "sesame" not in shown
+    assert "sesame" not in repr(resolve())
+
+
+def test_a_port_in_use_is_told_before_the_model_loads():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = command("serve", "no-such.gguf", "--port", str(taken.getsockname()[1]))
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: cannot listen on 127.0.0.1 port")
