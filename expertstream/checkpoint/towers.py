@@ -42,6 +42,13 @@ class Projection:
     row_step: int = 1
     bias: np.ndarray | None = None  # float32 [experts, rows]; not read by `open_headers`
     scales: int | None = None
+    block: tuple[int, int] = (1, 1)  # the stored rows and columns that share a scale
+    transposed: bool = False  # its rows are the columns of the stored slice
+
+    @property
+    def ordinary(self) -> bool:
+        """Whether each row is one run of bytes that holds all there is to know of it."""
+        return self.scales is None and not self.transposed
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,9 @@ from expertstream.kernels.jit import F32x2, I32x1, I32x2, I64x1, I64x2, U8x2, in
 from expertstream.kernels.native import MANY_TOKENS, FormatRoutines
 from expertstream.kernels.pool import Crew, share_out
 
+NO_CURVE = -1  # in an Activation: the host applies its own, between the two sides
+BOTH_SIDES, RISE_ONLY, DESCEND_ONLY = range(3)
+
 
 class Pairs(NamedTuple):
     first: I32x1  # by expert, and one more: where its pairs start
@@ -21,6 +24,17 @@ class Pairs(NamedTuple):
     pair: I32x2  # by token and rank
     experts: I32x1  # those to compute; at first, all that have pairs
     counts: I64x1  # how many experts have pairs; then the rows in a task, up and down
+
+
+class LaidOut(NamedTuple):
+    """For weights that are transposed or have separate scales. `routine` is zero for others."""
+
+    routine: int = 0
+    scales_part: int = 0
+    line_bytes: int = 0
+    scale_line_bytes: int = 0
+    first_row: int = 0
+    row_step: int = 0
 
 
 class Product(NamedTuple):
@@ -34,6 +48,7 @@ class Product(NamedTuple):
     columns: int
     bias: F32x2  # [experts, rows], or empty
     inputs: U8x2
+    laid_out: LaidOut
 
 
 @kernel
@@ -69,11 +84,16 @@ def _multiply(
     to: int,
 ) -> None:
     """Some rows of one expert, for the inputs in `index`, into `out[:, to : to + rows]`."""
-    routine = product.routines.matmul if len(index) >= MANY_TOKENS else product.routines.matvec
-    weights = slices[expert, product.part] + product.offset + row * product.row_stride
-    matrix = (weights, product.row_stride, rows, product.columns)
+    weights, laid = slices[expert, product.part], product.laid_out
     inputs = (at(product.inputs), product.inputs.strides[0], at(index), len(index))
-    call_native(routine, (*matrix, *inputs, at(out) + 4 * to, out.strides[0]))
+    rest = (rows, product.columns, *inputs, at(out) + 4 * to, out.strides[0])
+    if laid.routine:
+        stored = (weights, slices[expert, laid.scales_part], laid.line_bytes, laid.scale_line_bytes)
+        call_native(laid.routine, (*stored, laid.first_row + row * laid.row_step, *rest))
+    else:
+        routine = product.routines.matmul if len(index) >= MANY_TOKENS else product.routines.matvec
+        weights += product.offset + row * product.row_stride
+        call_native(routine, (weights, product.row_stride, *rest))
     if len(product.bias):
         bias = product.bias[expert, row:]
         for pair in range(len(index)):
@@ -107,7 +127,7 @@ def rise(
     if gate.rows:
         _multiply(gate, slices, expert, row, rows, index, out, up.rows + row)
     _multiply(up, slices, expert, row, rows, index, out, row)
-    for pair in range(stop - start):
+    for pair in range(0 if activation.curve == NO_CURVE else stop - start):
         if gate.rows:
             apply_gate(activation, out[pair, up.rows + row :][:rows], out[pair, row:][:rows])
         else:
@@ -148,11 +168,18 @@ def _task_rows(rows: int, most: int, experts: int, threads: int) -> int:
 
 @kernel
 def compute(
-    experts: int, /, crew: Crew, pairs: Pairs, stages: I64x2, rows: I64x1, most_rows: I64x1
+    experts: int,
+    sides: int,
+    /,
+    crew: Crew,
+    pairs: Pairs,
+    stages: I64x2,
+    rows: I64x1,
+    most_rows: I64x1,
 ) -> None:
     """Run the first so many of `pairs.experts`, or all for zero, through the three stages."""
     experts = pairs.counts[0] if experts == 0 else experts
-    for side in range(2):
+    for side in range(1 if sides == DESCEND_ONLY else 0, 1 if sides == RISE_ONLY else 2):
         step = _task_rows(rows[side], most_rows[side], experts, crew.threads)
         pairs.counts[1 + side] = step
         if side:

@@ -7,7 +7,7 @@ import numpy as np
 from expertstream.checkpoint import LayerTowers, tower_files
 from expertstream.kernels.activation import Activation
 from expertstream.kernels.jit import I64x2, address_of
-from expertstream.kernels.tape import EXPERTS, Tape
+from expertstream.kernels.tape import Tape
 from expertstream.moe.job import Job
 from expertstream.moe.path import Path
 
@@ -32,4 +32,4 @@ class Grouped(Path):
         pass
 
     def _record_compute(self, tape: Tape, layer: int, job: Job) -> None:
-        tape.add(job.compute_all, account=EXPERTS)
+        job.record_compute()

@@ -1,16 +1,22 @@
 """One layer's routed experts for one batch: its buffers and bound kernels."""
 
+import time
+from collections.abc import Iterator
+
 import numpy as np
 
 from expertstream.checkpoint import LayerTowers, Projection
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.jit import F32x2, I32x1, I32x2, I64x2
+from expertstream.kernels.jit import F32x1, F32x2, I32x1, I32x2, I64x2
+from expertstream.kernels.layouts import layout_of, layout_routine
 from expertstream.kernels.linear import prepare_inputs
-from expertstream.kernels.native import input_row_bytes
+from expertstream.kernels.native import FormatRoutines, input_row_bytes
 from expertstream.kernels.tape import EXPERTS, Tape
 from expertstream.moe import compute
+from expertstream.moe.hosted import HostActivation, HostedTowers, HostNorm
 
 _TASK_BYTES = 256 << 10  # of weights: they stay in the second-level cache for all the tokens
+_TRANSPOSED_TASK_ROWS = 1024  # a task reads a piece of every line, and short pieces are slow
 _NO_BIAS = np.zeros((0, 0), np.float32)
 
 
@@ -29,6 +35,14 @@ class Job:
         assert x.shape == (len(ids), layer.width)
         self.ids, self.slices = ids, slices
         self._tape, self._layer = tape, layer
+        self._host_activation: HostActivation | None = None
+        self._host_norm: HostNorm | None = None
+        if isinstance(layer, HostedTowers):
+            self._host_norm = layer.norm
+            if isinstance(layer.activation, Activation):
+                activation = layer.activation
+            else:
+                activation, self._host_activation = Activation(compute.NO_CURVE), layer.activation
         self._pairs = pairs = compute.Pairs(
             tape.new(layer.experts + 1, dtype=np.int32),
             tape.new(ids.size, dtype=np.int32),
@@ -39,10 +53,10 @@ class Job:
         tape.add(compute.sort_pairs.bind(ids, pairs), account=EXPERTS)
 
         rising = [layer.gate or layer.up, layer.up]
-        inputs = prepare_inputs(tape, x, [layer.towers[p.tower].type for p in rising], EXPERTS)
+        inputs = prepare_inputs(tape, x, [self._input_type(p) for p in rising], EXPERTS)
         gate, up = map(self._product, rising, inputs)
         gate = gate if layer.gate else gate._replace(rows=0)
-        hidden_bytes = input_row_bytes(layer.towers[layer.down.tower].type, layer.hidden)
+        hidden_bytes = input_row_bytes(self._input_type(layer.down), layer.hidden)
         down = self._product(layer.down, tape.new(ids.size, hidden_bytes, dtype=np.uint8))
         self._work = work = tape.new(ids.size, max(layer.width, gate.rows + up.rows))
         self._stages = (
@@ -55,22 +69,40 @@ class Job:
             pairs,
             np.array([(stage.address, stage.frame_address) for stage in self._stages]),
             np.array([up.rows, down.rows]),
-            np.array([max(16, _TASK_BYTES // product.row_stride) for product in (up, down)]),
+            np.array([_most_task_rows(layer.up, up), _most_task_rows(layer.down, down)]),
         )
         tape.keep(self)
+
+    def _input_type(self, projection: Projection) -> str:
+        """A weight type that takes its inputs in the same form as this projection."""
+        return self._layer.towers[projection.tower].type if projection.ordinary else "F32"
 
     def _product(self, projection: Projection, inputs: np.ndarray) -> compute.Product:
         tower = self._layer.towers[projection.tower]
         row_bytes = tower.slice_bytes // tower.rows
+        if layout := layout_of(self._layer, projection):
+            part = projection.scales or 0
+            scales, routines = self._layer.towers[part], FormatRoutines(0, 0, 0, 0)
+            laid_out = compute.LaidOut(
+                layout_routine(layout, self._tape.native.isa),
+                part,
+                row_bytes,
+                scales.slice_bytes // scales.rows,
+                projection.first_row,
+                projection.row_step,
+            )
+        else:
+            routines, laid_out = self._tape.native.format(tower.type), compute.LaidOut()
         return compute.Product(
-            self._tape.native.format(tower.type),
+            routines,
             projection.tower,
             projection.first_row * row_bytes,
             projection.row_step * row_bytes,
             projection.rows,
-            tower.columns,
+            tower.rows if projection.transposed else tower.columns,
             _NO_BIAS if projection.bias is None else projection.bias,
             inputs.view(np.uint8),
+            laid_out,
         )
 
     def routed(self) -> I32x1:
@@ -79,7 +111,37 @@ class Job:
 
     def compute(self, experts: list[int]) -> None:
         self._pairs.experts[: len(experts)] = experts
-        self.compute_all(len(experts))
+        if self._host_activation or self._host_norm:
+            self._compute_with_host(experts)
+        else:
+            self.compute_all(len(experts))
+
+    def record_compute(self) -> None:
+        """Record the computing of every routed expert, for slices that are all in place."""
+        if self._host_activation or self._host_norm:
+            self._tape.add_python(self._compute_routed)
+        else:
+            self._tape.add(self.compute_all, account=EXPERTS)
+
+    def _compute_routed(self) -> None:
+        start = time.perf_counter_ns()
+        self._compute_with_host(self.routed().tolist())
+        self._tape.processor.nanoseconds[EXPERTS] += time.perf_counter_ns() - start
+
+    def _compute_with_host(self, experts: list[int]) -> None:
+        hidden, gated = self._layer.hidden, self._layer.gate is not None
+        self.compute_all(len(experts), compute.RISE_ONLY)
+        if self._host_activation:
+            for _, row in self._rows_of(experts):
+                self._host_activation(row[hidden : 2 * hidden] if gated else None, row[:hidden])
+        self.compute_all(len(experts), compute.DESCEND_ONLY)
+        if self._host_norm:
+            for expert, row in self._rows_of(experts):
+                self._host_norm(row[: self._layer.width], expert)
+
+    def _rows_of(self, experts: list[int]) -> Iterator[tuple[int, F32x1]]:
+        first = self._pairs.first
+        return ((e, row) for e in experts for row in self._work[first[e] : first[e + 1]])
 
     def combine(self, weights: F32x2) -> F32x2:
         """Record the weighted sum of each token's experts, in the router's order."""
@@ -88,3 +150,9 @@ class Job:
         call = compute.combine.bind(self._pairs, self._work, weights, out)
         self._tape.add(call, len(out), EXPERTS)
         return out
+
+
+def _most_task_rows(projection: Projection, product: compute.Product) -> int:
+    if projection.transposed:
+        return _TRANSPOSED_TASK_ROWS
+    return max(16, _TASK_BYTES // product.row_stride)

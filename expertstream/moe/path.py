@@ -27,7 +27,8 @@ class Path(ABC):
         for layer in layers.values():
             for projection in filter(None, (layer.gate, layer.up, layer.down)):
                 tower = layer.towers[projection.tower]
-                require_type(tower.type, tower.name)
+                if projection.ordinary:
+                    require_type(tower.type, tower.name)
 
     def start(self, tape: Tape, layer: int, x: F32x2, ids: I32x2) -> Finish:
         """Record a layer's experts. What is recorded before `Finish` runs while they load."""
