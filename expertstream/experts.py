@@ -62,7 +62,7 @@ class Experts(Handle):
             scratch_bytes = functools.cache(self._rehearse)
             scratch_bytes(1)
             top_k = min(PLANNED_K, *(layer.experts for layer in layers.values()))
-            self._runtime.open(Needs(layers, top_k, scratch_bytes))
+            self._runtime.open(self._needs(Needs(layers, top_k, scratch_bytes)))
         except BaseException:
             self._runtime.close()
             raise
@@ -72,6 +72,10 @@ class Experts(Handle):
     def layers(self) -> tuple[int, ...]:
         """The numbers of the layers that have experts."""
         return tuple(self._layers)
+
+    def _needs(self, guest: Needs) -> Needs:
+        """A subclass that answers for the whole process adds what its host needs."""
+        return guest
 
     def _rehearse(self, tokens: int) -> int:
         kinds = {tuple((t.type, t.rows) for t in v.towers): n for n, v in self._layers.items()}

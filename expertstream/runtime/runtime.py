@@ -5,14 +5,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 
 from expertstream import system
 from expertstream.checkpoint import LayerTowers, ModelFile, tower_files
 from expertstream.errors import BudgetError, InputError
+from expertstream.interrupts import uninterrupted
 from expertstream.kernels import compiled
 from expertstream.kernels.activation import Activation
+from expertstream.kernels.bus_guard import BusGuard
 from expertstream.kernels.memory import Region
 from expertstream.kernels.tape import DENSE, EXPERTS, Processor, Tape
 from expertstream.moe.grouped import Grouped
@@ -44,8 +46,11 @@ class Runtime:
     needs: Needs
     plan: Plan
     scratch: Region
+    runs_per_pass = 1  # more where a host's forward pass runs each layer's experts apart
     journal: Journal
     warmer: Warmer | None = None
+    _busy = False  # in a pass, which can reach a progress function or a signal handler
+    _unsound = False  # pins or reads may have been left behind
 
     def __init__(
         self,
@@ -85,6 +90,9 @@ class Runtime:
         return plan
 
     def open(self, needs: Needs) -> None:
+        guard = BusGuard()
+        self.resources.callback(guard.close)
+        guard.watch(tower_files(needs.layers))
         self.needs, self.plan = needs, self.make_plan(needs)
         self.journal = Journal(needs, self.settings)
         prior = self.journal.prior
@@ -96,7 +104,7 @@ class Runtime:
         if layout:
             self.store = Store(list(layers.values()), layout, self._policy, self.settings.io, prior)
             self.path = Streamed(layers, activation, self.store, self.processor, self.settings)
-            self.processor.pool.spin(patiently=self.store.reader.method == "direct")
+            self.processor.pool.spin(patiently=False)
             self._pressure = Pressure()
             size = format_size(layout.resident_bytes)
             notice(f"ON slots={layout.slots} slot_bytes={layout.slot_bytes} resident={size}")
@@ -118,13 +126,26 @@ class Runtime:
     def __enter__(self) -> None:
         if os.getpid() != self._process:
             raise InputError("this model was opened before a fork; open it again in this process")
-        self._lock.acquire()
-        if not self._finalizer.alive:
-            self._lock.release()
-            raise InputError("this model is closed; open it again")
+        try:
+            self._lock.acquire()
+            if not self._finalizer.alive:
+                raise InputError("this model is closed; open it again")
+        except BaseException:
+            with suppress(RuntimeError):  # Ctrl-C came while another thread had the lock
+                self._lock.release()
+            raise
 
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        """The lock's own: Ctrl-C could stop a Python function before it had released anything."""
+        return self._lock.__exit__
+
+    def _refuse_if_busy(self) -> None:
+        if self._busy:
+            raise InputError(
+                "this model is in the middle of a pass, so a callback cannot resize or close it; "
+                "raise an exception to stop the pass"
+            )
 
     def begin_request(self) -> None:
         """Mark, in the trace, that the passes to come serve a new request."""
@@ -137,23 +158,39 @@ class Runtime:
         """Run one pass. `choose` gives its tape, once the path knows whether it looks ahead."""
         start = time.perf_counter_ns()
         self._check_files()
+        if self._unsound or any(file.fault_address.value for file in self._files):
+            self._recover()
         try:
+            self._busy = self._unsound = True
             self.journal.begin_pass(prompt)
             self.path.begin_pass(prompt)
             choose().run(progress)
+            self.path.end_pass()
+            for file in self._files:
+                file.check_mapping()
+            self._unsound = False
         except BaseException:
-            self.path.recover()
+            self._recover()
             raise
         finally:
+            self._busy = False
             self._busy_ns += time.perf_counter_ns() - start
         self._check_files()  # a result that may mix two versions of the file is never given out
         self.passes += 1
         self.journal.end_pass(time.perf_counter_ns() - start)
         if self.store:
-            if self.settings.stats_every and self.passes % self.settings.stats_every == 0:
+            every = self.settings.stats_every * self.runs_per_pass
+            if every and self.passes % every == 0:
                 notice(self.stats.line())
             if shortfall := self._pressure.shortfall():
                 self._give_back(self.store, shortfall)
+
+    def _recover(self) -> None:
+        with uninterrupted():
+            self.path.recover()
+            for file in self._files:
+                file.repair_mapping()
+            self._unsound = False
 
     def _check_files(self) -> None:
         for file in self._files:
@@ -180,9 +217,17 @@ class Runtime:
             settings = replace(settings, slots=slots, slot_bytes=store.table.layout.slot_bytes)
         resized = with_store(plan, self.needs, settings, most=size)
         assert resized.layout
-        store.resize(resized.layout)
-        self.plan = resized
-        self.journal.resized()
+        self._refuse_if_busy()
+        if self._unsound:
+            self._recover()
+        try:
+            self._unsound = True
+            store.resize(resized.layout)
+        finally:
+            self._recover()
+            if store.table.layout is resized.layout:
+                self.plan = resized
+                self.journal.resized()
 
     def _give_back(self, store: Store, shortfall: int) -> None:
         before = arena_bytes(store.table.layout)
@@ -222,7 +267,8 @@ class Runtime:
     def close(self) -> None:
         if os.getpid() != self._process:
             return
-        with self._lock:
+        with self._lock, uninterrupted():
+            self._refuse_if_busy()
             if self._finalizer.alive and self.store and self.settings.stats_every:
                 notice(self.stats.line())
             _open_runtimes.discard(self)
