@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-import expertstream
 from expertstream.cli import asking
+from expertstream.cli.opening import open_model
 from expertstream.cli.options import Knobs, ModelArgument, with_knobs
 from expertstream.cli.screen import PlainScreen
 from expertstream.errors import InputError
@@ -54,7 +54,7 @@ def chat(
     interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
     read = _line_editor(history, list(COMMANDS)) if interactive else _plain_line
     screen = MarkdownScreen() if interactive else PlainScreen()
-    with expertstream.load(source, **knobs) as model:
+    with open_model(source, knobs) as model:
         dialogue = Dialogue(model, screen, options)
         screen.note(f"{model.name}: {model.path}, {model.context:,} tokens of context")
         screen.note("/help lists commands. Ctrl-C stops an answer, and Ctrl-D leaves.")

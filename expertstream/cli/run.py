@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-import expertstream
 from expertstream.cli import asking
 from expertstream.cli.figures import PromptBar, usage_lines
+from expertstream.cli.opening import open_model
 from expertstream.cli.options import Knobs, ModelArgument, with_knobs
 from expertstream.cli.output import tell
 from expertstream.cli.screen import PlainScreen
@@ -73,7 +73,7 @@ def run(
         _joined("", prompt, raw)  # refuse now, not after the load
     deadline = time.monotonic() + PATIENCE if prompt and not stdin else None
 
-    with expertstream.load(source, **knobs) as model, PromptBar() as bar:
+    with open_model(source, knobs) as model, PromptBar() as bar:
         piped = "" if descriptor is None else _read(descriptor, deadline, model.context)
         prompt = _joined(piped, prompt, raw)
         if raw:

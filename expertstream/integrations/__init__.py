@@ -1,0 +1,1 @@
+"""Our experts inside other libraries. Each integration needs its own extra."""

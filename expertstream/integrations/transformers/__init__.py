@@ -1,0 +1,22 @@
+"""Any Mixture-of-Experts model that transformers knows, with its experts streamed.
+
+`loading` lets transformers build the model and load the dense weights. It holds back the experts'
+tensors, which `sources` finds, `quantisation` joins to their scales and `towers` lays out, and the
+look-up `tables`. `experts` then serves each experts module, with what `activations` makes of it.
+`engine` puts such a model under our own `Model`.
+"""
+
+from importlib.util import find_spec
+
+from expertstream.errors import UnsupportedError
+
+if not all(map(find_spec, ("torch", "transformers", "accelerate"))):
+    raise UnsupportedError(
+        "Running a model through transformers needs the extra [transformers]. "
+        "In expertstream's folder, run: pip install '.[transformers]'"
+    )
+
+from expertstream.integrations.transformers.engine import load
+from expertstream.integrations.transformers.loading import from_pretrained
+
+__all__ = ["from_pretrained", "load"]

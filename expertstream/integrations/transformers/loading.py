@@ -1,0 +1,193 @@
+"""`from_pretrained`: transformers loads the model as usual, and never sees an expert's weights."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+import transformers
+
+from expertstream import system
+from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor, open_checkpoint
+from expertstream.errors import (
+    BudgetError,
+    CheckpointError,
+    InputError,
+    SettingsError,
+    UnsupportedError,
+)
+from expertstream.integrations.transformers.experts import (
+    NO_TRAINING,
+    TORCH_BYTES,
+    TorchExperts,
+    share_threads,
+)
+from expertstream.integrations.transformers.quantisation import Quantisation
+from expertstream.integrations.transformers.sources import DenseTensor, find_sources
+from expertstream.integrations.transformers.tables import Table, find_tables
+from expertstream.integrations.transformers.towers import (
+    TowerFinder,
+    is_experts_module,
+    weight_names,
+)
+from expertstream.settings import Settings, format_size, resolve, variable
+
+_PASSED_ON = ("dtype", "torch_dtype", "attn_implementation", "generation_config")
+_ONLY_THE_CPU = "streamed experts run only on the CPU"
+
+
+def from_pretrained(source: str | os.PathLike[str], **options: Any) -> Any:
+    """An ordinary transformers model, whose `expertstream` has the counters, `resize` and `close`.
+
+    Options are our knobs, and transformers' `dtype`, `attn_implementation` and `generation_config`.
+    """
+    for name in ("device", "device_map"):
+        given = options.pop(name, None) or "cpu"
+        for device in given.values() if isinstance(given, dict) else [given]:
+            if str(device) != "cpu":
+                raise SettingsError(f"{_ONLY_THE_CPU}: leave {name}={device!r} out, or give 'cpu'")
+    passed_on = {name: options.pop(name) for name in _PASSED_ON if name in options}
+    settings = resolve(**options)
+    with ExitStack() as on_failure:
+        model = load_model(on_failure.enter_context(open_checkpoint(source)), settings, passed_on)
+        on_failure.pop_all()
+    return model
+
+
+def load_model(
+    checkpoint: Checkpoint, settings: Settings, options: dict[str, Any], text_bytes: int = 0
+) -> Any:
+    config, base = _architecture(checkpoint)
+    share_threads(settings)
+    loader = _Loader(checkpoint, Quantisation(checkpoint, config), settings)
+    # transformers goes by a class's name and module, so the subclass keeps both.
+    streaming: Any = type(base.__name__, (_Streaming, base), {"__module__": base.__module__})
+    streaming._load_pretrained_model = staticmethod(loader.load_dense)
+    try:
+        model, report = streaming.from_pretrained(
+            checkpoint.folder, config=config, use_kernels=False, output_loading_info=True, **options
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"transformers cannot load {checkpoint.name}: {error}") from error
+    finally:
+        del streaming._load_pretrained_model
+    if missing := sorted(report["missing_keys"]):  # transformers would make up their values
+        raise CheckpointError(
+            f"{checkpoint.name} lacks {len(missing)} of the model's tensors, such as {missing[0]}."
+        )
+    checkpoint.check_unchanged()
+    model.requires_grad_(False)
+    for path, shards in loader.tables.items():
+        module = model.get_submodule(path)
+        module.weight = Table.of(module.weight, shards)
+    model.expertstream = TorchExperts(model, loader.towers, checkpoint, settings, text_bytes)
+    return model
+
+
+def _architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The model's configuration and class, as the automatic classes would choose them."""
+    name, kind = checkpoint.name, checkpoint.architecture
+    if checkpoint.format != "safetensors":
+        raise UnsupportedError(f"{name} is a GGUF file, which expertstream.load() opens.")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"{name} has the architecture {kind or 'unstated'!r}, which transformers "
+            f"{transformers.__version__} does not know. We do not run a model's own code."
+        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # each configuration class validates in its own way
+        raise CheckpointError(f"{name}: transformers refuses its config.json: {error}") from error
+    for classes in (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    ):
+        if type(config) in classes:
+            base, text = classes[type(config)], config.get_text_config()
+            if text is not config and base.config_class is type(text):
+                if quantisation := getattr(config, "quantization_config", None):
+                    text.quantization_config = quantisation
+                config = text
+            return config, base
+    raise UnsupportedError(f"{name} ({kind}) is not a model that generates text.")
+
+
+class _Loader:
+    """Takes over where transformers has built the model on the meta device and would fill it."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, quantisation: Quantisation, settings: Settings
+    ) -> None:
+        self._checkpoint, self._quantisation, self._settings = checkpoint, quantisation, settings
+        self.towers: dict[str, LayerTowers] = {}
+        self.tables: dict[str, list[Tensor]] = {}
+
+    def load_dense(self, model: Any, state_dict: None, files: Any, load_config: Any) -> Any:
+        checkpoint = self._checkpoint
+        modules = {path: m for path, m in model.named_modules() if is_experts_module(m)}
+        if not modules:
+            raise UnsupportedError(
+                f"{checkpoint.name} ({checkpoint.architecture}) has no experts behind "
+                "transformers' ExpertsInterface: it is not a Mixture-of-Experts (MoE) model, or "
+                "one that computes its experts in a way of its own."
+            )
+        sources = find_sources(checkpoint, model)
+        self.tables = find_tables(model, sources)
+        held_back = {shard.name for shards in self.tables.values() for shard in shards}
+        for path in self.tables:
+            _keep_unloaded(model.get_submodule(path), "weight")
+        for path, module in modules.items():
+            finder = TowerFinder(model, path, self._quantisation, checkpoint.name)
+            self.towers[path] = finder.find(sources)
+            held_back |= self.towers[path].tensor_names
+            for name in weight_names(module):
+                _keep_unloaded(module, name)
+        self._check_budget(model)
+        dense: Any = {
+            n: DenseTensor(t) for n, t in checkpoint.tensors.items() if n not in held_back
+        }
+        return transformers.PreTrainedModel._load_pretrained_model(model, dense, files, load_config)
+
+    def _check_budget(self, model: Any) -> None:
+        """The plan is made once the dense weights are in memory, which would be too late."""
+        settings, resident = self._settings, system.resident_bytes()
+        tied = model.all_tied_weights_keys
+        dense = sum(value.nbytes for name, value in model.state_dict().items() if name not in tied)
+        budget = settings.memory or system.available_memory() + resident
+        if resident + dense + TORCH_BYTES > budget and settings.stream is not False:
+            raise BudgetError(
+                f"a memory budget of {format_size(budget)} is too small: before any expert, "
+                f"{self._checkpoint.name} needs {format_size(dense)} for dense weights and "
+                f"{format_size(resident + TORCH_BYTES)} for the process. Raise "
+                f"{variable('memory')}, or use a GGUF, whose dense weights stay quantised."
+            )
+
+
+def _keep_unloaded(module: torch.nn.Module, name: str) -> None:
+    """No longer a parameter, it is neither loaded nor missed, and still has its shape."""
+    placeholder: Any = getattr(module, name).detach()
+    placeholder._is_hf_initialized = True
+    delattr(module, name)
+    setattr(module, name, placeholder)
+
+
+class _Streaming(torch.nn.Module):
+    """What a model with streamed experts must refuse."""
+
+    def train(self, mode: bool = True) -> Any:
+        if mode:
+            raise InputError(f"{NO_TRAINING}. Load it with transformers itself for that.")
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        try:
+            stays = fn(torch.empty(0)).device.type == "cpu"
+        except (AssertionError, RuntimeError):  # torch was built without that device
+            stays = False
+        if not stays:
+            raise InputError(f"{_ONLY_THE_CPU}, so this model cannot move to another device")
+        return super()._apply(fn, recurse)
+
+    def save_pretrained(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError("this model would be saved without its experts: copy its folder instead")
