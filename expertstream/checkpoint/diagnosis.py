@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from expertstream.checkpoint.contents import Header
 from expertstream.checkpoint.files import ModelFile
+from expertstream.checkpoint.tensor_types import UNKNOWN_TYPE
 from expertstream.errors import CheckpointError
 
 _AGAIN = "Download it again."
@@ -62,6 +63,16 @@ def check_no_overlap(header: Header) -> None:
     for first, second in pairwise(tensors):
         if first.offset + first.nbytes > second.offset:
             raise damaged(header.file, f"tensors {first.name} and {second.name} overlap")
+
+
+def unknown_type(headers: list[Header]) -> str | None:
+    for tensor in (tensor for header in headers for tensor in header.tensors):
+        if tensor.type.startswith(UNKNOWN_TYPE):
+            return (
+                f"{tensor.file}: tensor {tensor.name} has the {tensor.type}. The file may be for a "
+                "fork of llama.cpp or a newer one. Choose another quantisation, such as Q4_K_M."
+            )
+    return None
 
 
 def check_whole(header: Header) -> None:

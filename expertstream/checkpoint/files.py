@@ -1,5 +1,7 @@
 """One open file of a model: whole reads, its mapping, and noticing when it changes."""
 
+import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -53,6 +55,9 @@ class ModelFile:
         self._mapping: FileMapping | None = None
         self._direct_fd: int | None = None
         self._direct_tried = False
+        self._change: str | None = None
+        # Set by a signal handler that has put zeros in place of the mapping: kernels/bus_guard.py.
+        self.fault_address = ctypes.c_int64()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.path)!r})"
@@ -91,7 +96,7 @@ class ModelFile:
         self._check_open()
 
     def mapped(self) -> np.ndarray:
-        """The whole file as read-only bytes. Touching a part that was cut off since is SIGBUS."""
+        """The whole file as read-only bytes. Unguarded, touching a part cut off since is SIGBUS."""
         with self._lock:
             self._check_open()
             if self.size == 0:
@@ -102,6 +107,22 @@ class ModelFile:
                 except OSError as error:
                     raise ReadError(f"Cannot map {self}: {error.strerror}.") from error
             return np.asarray(self._mapping)
+
+    def check_mapping(self) -> None:
+        """Raise ReadError if what was read from the mapping may have been zeros."""
+        if self.fault_address.value and self._mapping:
+            self.check_unchanged()
+            offset = self._mapping.offset_of(self.fault_address.value)
+            raise ReadError(
+                f"Cannot read {self} at offset {offset}: the disk failed to supply a mapped page."
+            )
+
+    def repair_mapping(self) -> None:
+        """Map the file again after a fault. No thread may be reading the mapping."""
+        if self.fault_address.value and self._mapping:
+            with contextlib.suppress(OSError):  # then `check_mapping` goes on failing
+                self._mapping.attach(self.fd)
+                self.fault_address.value = 0
 
     def release(self, offset: int, nbytes: int) -> None:
         """Take a mapped range out of resident memory. It stays readable."""
@@ -145,19 +166,21 @@ class ModelFile:
     def check_unchanged(self) -> None:
         """Raise ReadError if the file was truncated, rewritten or replaced since it was opened."""
         self._check_open()
+        # For good: slots may hold the other version's bytes, even if this one is put back.
+        self._change = self._change or self._find_change()
+        if self._change:
+            raise ReadError(f"{self} was {self._change} while in use. Open the model again.")
+
+    def _find_change(self) -> str | None:
         try:
             now = os.fstat(self.fd)
         except OSError as error:
             raise ReadError(f"Cannot reach {self} any more: {error.strerror}.") from error
         if now.st_size < self.size:
-            change = f"truncated from {self.size:,} to {now.st_size:,} bytes"
-        elif now.st_size != self.size or now.st_mtime_ns != self._opened.st_mtime_ns:
-            change = "rewritten"
-        elif self._replaced():
-            change = "replaced"
-        else:
-            return
-        raise ReadError(f"{self} was {change} while in use. Open the model again.")
+            return f"truncated from {self.size:,} to {now.st_size:,} bytes"
+        if now.st_size != self.size or now.st_mtime_ns != self._opened.st_mtime_ns:
+            return "rewritten"
+        return "replaced" if self._replaced() else None
 
     def _replaced(self) -> bool:
         try:

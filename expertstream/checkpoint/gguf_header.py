@@ -18,7 +18,7 @@ from expertstream.checkpoint.contents import Header, Tensor
 from expertstream.checkpoint.diagnosis import cut_in_header, damaged
 from expertstream.checkpoint.files import ModelFile
 from expertstream.checkpoint.limits import check_limit
-from expertstream.checkpoint.tensor_types import GGML_TYPES
+from expertstream.checkpoint.tensor_types import GGML_TYPES, UNKNOWN_TYPE
 from expertstream.errors import UnsupportedError
 
 _STRING, _ARRAY = 8, 9
@@ -196,10 +196,7 @@ def _read_entry(
     shape = tuple(reversed(sizes))
     check_limit(file, f"a dimension of {name}", max(shape, default=0), limits.DIMENSION)
     if number not in GGML_TYPES:
-        raise UnsupportedError(
-            f"{file}: tensor {name} has the unknown type number {number}. The file may be for a "
-            "fork of llama.cpp or a newer one. Choose another quantisation, such as Q4_K_M."
-        )
+        return name, offset, (0, f"{UNKNOWN_TYPE} {number}", shape)  # its size is unknown too
     type_name, block_items, block_bytes = GGML_TYPES[number]
     if (shape[-1] if shape else 1) % block_items:
         raise damaged(

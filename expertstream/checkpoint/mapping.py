@@ -63,6 +63,13 @@ class FileMapping:
         if _libc().madvise(start, end - start, mmap.MADV_DONTNEED):
             raise _last_error()
 
+    def offset_of(self, address: int) -> int:
+        return address - self._address
+
+    def attach(self, fd: int) -> None:
+        """Put the file back at the same addresses."""
+        _map(self._address, self._size, mmap.MAP_SHARED | _MAP_FIXED, fd)
+
     def detach(self) -> None:
         """Let go of the file now. Views that are left read zeros, which cost no memory."""
         _map(self._address, self._size, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1)

@@ -16,6 +16,7 @@ from expertstream.checkpoint.diagnosis import (
     check_whole,
     damaged,
     detect_format,
+    unknown_type,
 )
 from expertstream.checkpoint.files import ModelFile
 from expertstream.checkpoint.gguf_header import read_gguf_header
@@ -49,7 +50,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
 def open_headers(source: str | os.PathLike[str]) -> Checkpoint:
     """Describe a model without needing its weights.
 
-    Shards that are missing or cut short are listed in `problems`. A model on the hub is not
+    Missing or cut shards and unknown types are listed in `problems`. A model on the hub is not
     downloaded: its headers are fetched by range requests.
     """
     return _open(source, headers_only=True)
@@ -105,6 +106,10 @@ class _Assembly:
         indexed = entry.endswith(INDEX_SUFFIX)
         format = "safetensors" if indexed else detect_format(self._file(entry))
         headers, metadata = self._gguf() if format == "gguf" else self._safetensors()
+        if problem := unknown_type(headers):
+            if not self.headers_only:
+                raise UnsupportedError(problem)
+            self.problems.append(problem)
         digest = hashlib.sha256(b"".join(header.digest for header in headers))
         if format == "safetensors":
             digest.update(json.dumps(metadata, sort_keys=True).encode())

@@ -28,8 +28,8 @@ def read_safetensors_header(file: ModelFile) -> Header:
     return Header(file, tensors, {}, hashlib.sha256(text).digest())
 
 
-def read_json(file: ModelFile) -> dict[str, Any]:
-    check_limit(file, "its size", file.size, limits.HEADER_BYTES)
+def read_json(file: ModelFile, limit: int = limits.CONFIG_BYTES) -> dict[str, Any]:
+    check_limit(file, "its size", file.size, limit)
     text = file.read(0, file.size)
     refuse_impostor(file, bytes(text[:256]))
     return _parse_object(file, text)
@@ -37,7 +37,7 @@ def read_json(file: ModelFile) -> dict[str, Any]:
 
 def read_index(file: ModelFile) -> dict[str, str]:
     """Each tensor's shard, as a name within the index's folder."""
-    weight_map = read_json(file).get("weight_map")
+    weight_map = read_json(file, limits.INDEX_BYTES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(file, "it has no weight_map of tensors to shards")
     if not all(isinstance(shard, str) for shard in weight_map.values()):
@@ -61,6 +61,8 @@ def _parse_object(file: ModelFile, text: bytearray) -> dict[str, Any]:
     # Parsed JSON can take thirty times its size, so bound the number of values beforehand.
     items = text.count(b",") + text.count(b"[") + text.count(b"{")
     check_limit(file, "the number of JSON values", items, limits.JSON_ITEMS)
+    if not text.isascii():
+        check_limit(file, "the size of its JSON", len(text), limits.WIDE_JSON_BYTES)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

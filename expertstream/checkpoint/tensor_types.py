@@ -56,6 +56,7 @@ SAFETENSORS_TYPES = {
 }
 
 BLOCKS = {name: (items, size) for name, items, size in GGML_TYPES.values()} | SAFETENSORS_TYPES
+UNKNOWN_TYPE = "unknown type number"  # and the number: only `open_headers` gives such a tensor
 FLOAT_TYPES = frozenset({"F32", "F16", "BF16"})
 # The types whose bytes alone give the weights, with no scales kept in another tensor.
 WEIGHT_TYPES = FLOAT_TYPES | {name for name, items, _ in GGML_TYPES.values() if items > 1}

@@ -105,7 +105,13 @@ def _main_layer_count(checkpoint: Checkpoint) -> int | None:
     if checkpoint.format != "gguf":
         return stated_number(checkpoint, "num_hidden_layers")
     count = stated_number(checkpoint, "block_count")
-    return count and count - (stated_number(checkpoint, "nextn_predict_layers") or 0)
+    skipped = stated_number(checkpoint, "nextn_predict_layers") or 0
+    if count and skipped >= count:
+        raise CheckpointError(
+            f"{checkpoint.name}: the setting {checkpoint.architecture}.nextn_predict_layers is "
+            f"{skipped}, and must be less than the {count} layers that the model has."
+        )
+    return count and count - skipped
 
 
 def _is_routers(checkpoint: Checkpoint, name: str) -> bool:

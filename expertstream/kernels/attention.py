@@ -20,6 +20,7 @@ __all__ = ["PADDING", "PAGE", "Pages", "Span", "attend", "remember"]
 
 Pages = Annotated[NDArray[np.uint16], ArraySpec("uint16", 4)]  # [page, head, position, float16s]
 QUERIES = 48  # that one task takes over a page while it is in the first-level cache
+STEP_PRODUCTS = 1 << 33  # for one thread in one step of the tape: Ctrl-C is heard between steps
 _NO_SINKS = np.zeros(0, np.float32)
 
 
@@ -73,7 +74,9 @@ def _attend(
     index: I32x1,
     matmul: int,
     routines: SharedRoutines,
+    first_task: int,
 ) -> None:
+    task += first_task
     tokens, heads, size = q.shape
     first_head = task % (heads // tile_heads) * tile_heads
     shared_head = first_head // (heads // keys.shape[1])
@@ -107,9 +110,10 @@ def _attend(
             call_native(
                 routines.softmax_page, (at(scores[n]), low, high, at(states[n]), at(sums[n]), width)
             )
-        call_native(
-            routines.add_values, (at(scores), count, at(v), v.strides[0], filled, at(sums), width)
-        )
+        following = span.pages[min(page + 1, (end - 1) // PAGE)]
+        upcoming = (at(keys[following, shared_head]), at(values[following, shared_head]))
+        weighted = (at(scores), count, at(v), v.strides[0], filled)
+        call_native(routines.add_values, (*weighted, at(sums), width, *upcoming))
 
     for n in range(count):
         target, total = out[first + n // tile_heads, first_head + n % tile_heads], sums[n]
@@ -140,7 +144,7 @@ def attend(
     tile_tokens = max(1, min(QUERIES // tile_heads, tokens * heads // tile_heads // tape.threads))
     out = tape.new(tokens, heads * value_size)
     with tape.scope():
-        call = _attend.bind(
+        arguments = (
             q.reshape(tokens, heads, size),
             keys,
             values,
@@ -155,5 +159,9 @@ def attend(
             tape.native.format("F16").matmul,
             tape.native.shared,
         )
-    tape.add(call, -(-tokens // tile_tokens) * (heads // tile_heads))
+    tasks = -(-tokens // tile_tokens) * (heads // tile_heads)
+    most_work = tile_tokens * tile_heads * min(len(span.pages) * PAGE, span.window) * (size + width)
+    at_once = tape.threads * max(4, STEP_PRODUCTS // most_work)
+    for first in range(0, tasks, at_once):
+        tape.add(_attend.bind(*arguments, first), min(at_once, tasks - first))
     return out

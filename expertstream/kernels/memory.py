@@ -14,7 +14,7 @@ from expertstream.kernels.jit import address_of
 
 HUGE_PAGE = 2 << 20
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # mmap names it only from Python 3.13
-_POPULATE_WRITE = 23
+_WIPE_ON_FORK, _POPULATE_WRITE = 18, 23
 
 
 def round_up(size: int, unit: int) -> int:
@@ -37,7 +37,9 @@ class Region:
         self.address = address_of(self.bytes)
         if sys.platform == "linux":
             # A fork must not make these pages copy-on-write under a read in flight.
-            self._map.madvise(mmap.MADV_DONTFORK)
+            # Nor may it leave a hole: the child would reuse it, and unmap it when it frees this.
+            with contextlib.suppress(OSError):  # before Linux 4.14
+                self._map.madvise(_WIPE_ON_FORK)
             with contextlib.suppress(OSError):  # a kernel without huge pages
                 self._map.madvise(mmap.MADV_HUGEPAGE, self._start, self.nbytes)
 

@@ -7,6 +7,7 @@ from expertstream.kernels.memory import Region, round_up
 from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
 
 SECTOR = 4096  # direct reads are aligned to this, which suits both common sector sizes
+_POPULATE_BYTES = 64 << 20  # at a time, so that Ctrl-C is heard
 
 
 def footprint(slot_bytes: int) -> int:
@@ -36,6 +37,7 @@ class Arena:
         ]
         self._starts = [region.address for region in self._regions]
         self.resize(layout, [])
+        self.populate()
 
     def address(self, slot: int) -> int:
         pool = slot >> INDEX_BITS
@@ -44,14 +46,17 @@ class Arena:
     def resize(self, layout: Layout, moves: Iterable[tuple[int, int]]) -> None:
         for old, new in moves:
             ctypes.memmove(self.address(new), self.address(old), self._strides[old >> INDEX_BITS])
-        sizes = [
+        self._sizes = [
             min(pool.slots, needed) * stride
             for pool, needed, stride in zip(layout.pools, self._needed, self._strides, strict=True)
         ]
-        for region, size in zip(self._regions, sizes, strict=True):
+        for region, size in zip(self._regions, self._sizes, strict=True):
             region.discard(size)
-        for region, size in zip(self._regions, sizes, strict=True):
-            region.populate(0, size)
+
+    def populate(self) -> None:
+        for region, size in zip(self._regions, self._sizes, strict=True):
+            for start in range(0, size, _POPULATE_BYTES):
+                region.populate(start, min(start + _POPULATE_BYTES, size))
 
     def close(self) -> None:
         for region in self._regions:

@@ -119,7 +119,7 @@ def read_from_descriptor(read: Read) -> int:
 def copy_from_mapping(read: Read) -> int:
     ctypes.memmove(read.address, address_of(read.file.mapped()) + read.offset, read.length)
     release_around(read.file, read.offset, read.length)
-    return read.length
+    return -errno.EIO if read.file.fault_address.value else read.length
 
 
 def release_around(file: ModelFile, offset: int, nbytes: int) -> None:

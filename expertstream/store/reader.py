@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from expertstream.checkpoint import MemoryFile, ModelFile
 from expertstream.errors import ReadError
+from expertstream.interrupts import uninterrupted
 from expertstream.kernels.memory import round_up
 from expertstream.notices import notice
 from expertstream.store.arena import SECTOR
@@ -51,10 +52,15 @@ class Reader:
                 return
             self._close_disk()
         if self._queued:
-            disk = self._disk = self._disk or self._make_disk(self.method)
+            disk = self._disk or self._open_disk()
             count = min(len(self._queued), disk.depth - self._in_flight)
             self._in_flight += count
             disk.submit([self._aimed(self._queued.popleft()) for _ in range(count)])
+
+    def _open_disk(self) -> Disk:
+        with uninterrupted():
+            self._disk = self._make_disk(self.method)
+        return self._disk
 
     def _aimed(self, read: Read) -> Read:
         if self.method == "direct":
@@ -113,6 +119,7 @@ class Reader:
         self._in_flight = 0
 
     def _close_disk(self) -> None:
-        if self._disk:
-            self._disk.close()
-        self._disk, self._disk_method = None, self.method
+        with uninterrupted():
+            if self._disk:
+                self._disk.close()
+            self._disk, self._disk_method = None, self.method

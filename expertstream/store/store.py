@@ -7,13 +7,14 @@ import numpy as np
 
 from expertstream.checkpoint import LayerTowers, tower_files
 from expertstream.errors import ReadError
-from expertstream.kernels.jit import F64x2, I32x1, I64x2, address_of
+from expertstream.interrupts import uninterrupted
+from expertstream.kernels.jit import F64x2, I32x1, address_of
 from expertstream.store.arena import SECTOR, Arena
 from expertstream.store.disks import release_around
 from expertstream.store.layout import Layout
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.reader import Reader
-from expertstream.store.table import EXHAUSTED, HIT, MISS, Step, Table
+from expertstream.store.table import EXHAUSTED, LOADING, MISS, Step, Table
 
 
 class OpenStep:
@@ -47,6 +48,8 @@ class Store:
         self.table = Table(layout, policy, prior)
         self.reader = Reader(io, tower_files(dict(enumerate(layers))))
         self.arena = Arena(layout)
+        # By layer, expert and part. An entry is set with its read, so a hit costs nothing here.
+        self.addresses = [np.zeros((each.experts, len(each.towers)), np.int64) for each in layers]
         self.waited_ns = 0
         self._awaited: dict[int, tuple[OpenStep, int]] = {}  # by slot: who needs it, and for whom
         self._open: list[OpenStep] = []
@@ -56,39 +59,43 @@ class Store:
         """Reads that a step is waiting for."""
         return len(self._awaited)
 
-    def open_step(self, layer: int, experts: I32x1, addresses: I64x2) -> OpenStep:
-        """Pin these experts, start their reads, and set `addresses[expert, part]` for each."""
-        table, towers, slot_address = self.table, self.layers[layer].towers, self.arena.address
+    def open_step(self, layer: int, experts: I32x1) -> OpenStep:
+        """Pin these experts and start their reads. `addresses` says where each slice will be."""
         if self.reader.pending:
             self._collect(wait=False)
-            while table.blocked(layer, experts):
+            while self.table.blocked(layer, experts):
                 self._collect(wait=True)
-        step = table.acquire(layer, experts)
+        step = self.table.acquire(layer, experts)
         opened = OpenStep(step)
         self._open.append(opened)
+        if not step.pending:
+            opened.ready = experts.tolist()
+            return opened
         rows = zip(experts.tolist(), step.slots.tolist(), step.states.tolist(), strict=True)
         for expert, slots, states in rows:
             missing = 0
-            for part, tower in enumerate(towers):
-                file, offset = tower.places[expert]
-                slot, state = slots[part], states[part]
+            for part, state in enumerate(states):
                 if state == EXHAUSTED:
-                    addresses[expert, part] = address_of(file.mapped()) + offset
+                    file, offset = self.layers[layer].towers[part].places[expert]
+                    self.addresses[layer][expert, part] = address_of(file.mapped()) + offset
                     opened.mapped.append((expert, part))
-                    continue
-                address = slot_address(slot)
-                addresses[expert, part] = address + offset % SECTOR
-                if state != HIT:
+                elif state in (MISS, LOADING):
                     missing += 1
-                    self._awaited[slot] = opened, expert
+                    self._awaited[slots[part]] = opened, expert
                     if state == MISS:
-                        self.reader.add(slot, address, file, offset, tower.slice_bytes)
+                        self._fill(layer, expert, part, slots[part])
             if missing:
                 opened.missing[expert] = missing
-                self.reader.submit()  # expert by expert, so that the first lands first
             else:
                 opened.ready.append(expert)
+        self.reader.submit()
         return opened
+
+    def _fill(self, layer: int, expert: int, part: int, slot: int) -> None:
+        tower, address = self.layers[layer].towers[part], self.arena.address(slot)
+        file, offset = tower.places[expert]
+        self.addresses[layer][expert, part] = address + offset % SECTOR
+        self.reader.add(slot, address, file, offset, tower.slice_bytes)
 
     def take_ready(self, opened: OpenStep, at_least: int = 1) -> list[int]:
         """Experts that have become whole, after a wait if there are too few."""
@@ -100,32 +107,27 @@ class Store:
         opened.unfinished -= len(ready)
         return ready
 
-    def wait_for_a_read(self) -> None:
-        self._collect(wait=True)
-
     def poll(self) -> None:
         self._collect(wait=False)
 
     def close_step(self, opened: OpenStep) -> None:
         towers = self.layers[opened.step.layer].towers
         self.table.release(opened.step)
-        self._open.remove(opened)
         for expert, part in opened.mapped:
             release_around(*towers[part].places[expert], towers[part].slice_bytes)
+        self._open.remove(opened)
 
     def prefetch(self, layer: int, experts: I32x1, limit: int, guess: bool = True) -> int:
         """Start reading at most `limit` absent slices of these experts. Returns how many."""
-        towers, reads = self.layers[layer].towers, self.table.prefetch(layer, experts, limit, guess)
+        reads = self.table.prefetch(layer, experts, limit, guess)
         for expert, part, slot in reads.tolist():
-            file, offset = towers[part].places[expert]
-            self.reader.add(slot, self.arena.address(slot), file, offset, towers[part].slice_bytes)
+            self._fill(layer, expert, part, slot)
         self.reader.submit()
         return len(reads)
 
-    def is_absent(self, layer: int, experts: I32x1) -> np.ndarray:
-        """For each expert, whether it would need a read."""
-        slots = self.table.state.slot[layer, experts, : len(self.layers[layer].towers)]
-        return slots.min(axis=1) < 0
+    def is_absent(self, layer: int, expert: int) -> bool:
+        """Whether this expert would need a read. Its slices come and go together."""
+        return self.table.state.slot.item(layer, expert, 0) < 0
 
     def _collect(self, wait: bool) -> None:
         start = time.perf_counter_ns()
@@ -158,13 +160,20 @@ class Store:
         if self.table.loading or self.reader.pending:
             self.reader.cancel()
         self._awaited.clear()
+        self.table.abandon()
         while self._open:
             self.close_step(self._open[-1])
-        self.table.abandon()
 
     def resize(self, layout: Layout) -> None:
         self.settle()
-        self.arena.resize(layout, self.table.resize(layout))
+        with uninterrupted():  # the table must not name a slot whose bytes have not moved
+            self.arena.resize(layout, self.table.resize(layout))
+            slots = self.table.state.slot
+            for layer, expert, part in np.argwhere(slots >= 0).tolist():
+                offset = self.layers[layer].towers[part].places[expert][1]
+                address = self.arena.address(slots.item(layer, expert, part))
+                self.addresses[layer][expert, part] = address + offset % SECTOR
+        self.arena.populate()
 
     def close(self) -> None:
         self.reader.cancel()

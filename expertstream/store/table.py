@@ -192,8 +192,12 @@ class Table:
 
     def abandon(self) -> None:
         """Release every step and fail every fill. No read may be in flight."""
-        for step in filter(None, self._steps):
-            self.release(step)
+        # Ctrl-C can part a kernel's call from its entry in `_steps`, so only the pins are trusted.
+        self._steps = [None] * OPEN_STEPS
+        for layer, pins in enumerate(self.state.pins):
+            while len(pinned := np.flatnonzero(pins > 0)):
+                self.buffers[0].experts[: len(pinned)] = pinned
+                self.calls.release[0](layer, len(pinned))
         for slot in self.state.slot[self.state.flags & kernels.FILLING != 0]:
             self.failed(slot)
 

@@ -1,0 +1,37 @@
+"""Holding Ctrl-C back from the few short stretches that cannot be left half done."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+_HELD = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)  # those whose handlers commonly raise
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """The Python handlers of signals that arrive in the block run when it ends."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # handlers run nowhere else
+        return
+    with ExitStack() as deliveries, ExitStack() as restorations:
+        holding = True
+
+        def held(handler: Callable[..., object]) -> Callable[[int, FrameType | None], None]:
+            def receive(number: int, frame: FrameType | None) -> None:
+                if holding:
+                    deliveries.callback(handler, number, frame)
+                else:  # another signal cut the restoring short
+                    handler(number, frame)
+
+            return receive
+
+        try:
+            for number in _HELD:
+                if callable(handler := signal.getsignal(number)):
+                    restorations.callback(signal.signal, number, handler)
+                    signal.signal(number, held(handler))
+            yield
+        finally:
+            holding = False

@@ -1,0 +1,43 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+READERS = ["direct", "buffered", "mmap"]
+FEEDS = ([3, 1, 4, 1, 5], [9], [2])  # a prompt, then two decoded tokens
+
+
+def converse(model, feeds=FEEDS):
+    sequence = model.sequence()
+    return np.stack([sequence.feed(tokens) for tokens in feeds])
+
+
+def store_of(handle):
+    return handle._runtime.store
+
+
+def assert_nothing_held(store):
+    """No pin and no slot has leaked: once the reads in flight have ended, all can be evicted."""
+    assert not store.table.state.pins.any() and not store.demands
+    store.settle()
+    assert not store.table.loading
+    store.table.check()
+
+
+def holdings():
+    """The threads, descriptors and asynchronous-read contexts of this process."""
+    gc.collect()
+    contexts = Path("/proc/self/maps").read_text().count("[aio]")
+    return threading.active_count(), len(os.listdir("/proc/self/fd")), contexts
+
+
+def python(code, *arguments, **options):
+    """Run code that may kill its process."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, **options})
