@@ -1,0 +1,180 @@
+"""What a model's files hold, and whether we can run them. From headers; nothing is compiled."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor, find_towers, open_headers
+from expertstream.checkpoint.sources import shard_names
+from expertstream.checkpoint.tower_names import stated_number
+from expertstream.errors import CheckpointError
+from expertstream.models.architectures import Obstacle, survey, unknown_architecture, unknown_types
+from expertstream.text import load_tokenizer
+from expertstream.text.pretokenizers import PRE_TOKENIZERS
+
+VECTORS = "norms, biases and scales"
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    bytes: int
+    missing_bytes: int
+
+
+@dataclass(frozen=True)
+class Role:
+    """The tensors of one type that do the same job in different layers."""
+
+    role: str
+    type: str
+    tensors: int
+    bytes: int
+    routed: bool
+
+
+@dataclass(frozen=True)
+class Slices:
+    bytes: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Gap:
+    kind: str
+    names: list[str]
+    message: str
+    fatal: bool = True
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """If a shard is missing, sizes and counts are of those that are there."""
+
+    name: str
+    format: str
+    architecture: str | None
+    shards: list[Shard]
+    whole: bool
+    runnable: bool
+    experts_usable: bool  # by `open_experts`
+    missing: list[Gap]
+    layers: int | None
+    expert_layers: int
+    experts: int | None  # in a layer
+    experts_per_token: int | None
+    expert_bytes: int
+    dense_bytes: int  # all the rest
+    slices: list[Slices]
+    types: list[Role]
+
+
+def inspect(source: str | os.PathLike[str]) -> Inspection:
+    with open_headers(source) as checkpoint:
+        shards = _shards(checkpoint)
+        gaps = list(_file_gaps(checkpoint, shards))
+        # With a header out of reach, what seems to be missing may be in it.
+        has_headers = len(checkpoint.problems) == sum(s.missing_bytes > 0 for s in shards)
+        towers: dict[int, LayerTowers] = {}
+        try:
+            towers = find_towers(checkpoint)
+        except CheckpointError as error:
+            if str(error) not in checkpoint.problems:
+                gaps.append(Gap("experts", [], str(error)))
+        obstacles = survey(checkpoint, towers)[1] if towers and has_headers else []
+        tower_types = {t.name: t.type for layer in towers.values() for t in layer.towers}
+        if checkpoint.architecture:  # which only the first shard states
+            obstacles += _also_certain(checkpoint, tower_types, obstacles)
+        gaps += [Gap(o.kind, o.names, str(o.error)) for o in obstacles]
+        if checkpoint.architecture:
+            gaps += _tokenizer_gaps(checkpoint)
+        roles = _roles(checkpoint.tensors.values(), towers)
+        whole = not checkpoint.problems
+        return Inspection(
+            name=checkpoint.name,
+            format=checkpoint.format,
+            architecture=checkpoint.architecture or None,
+            shards=shards,
+            whole=whole,
+            runnable=not any(gap.fatal for gap in gaps),
+            experts_usable=whole and bool(towers) and not unknown_types(tower_types),
+            missing=gaps,
+            layers=_stated(checkpoint, "block_count", "num_hidden_layers"),
+            expert_layers=len(towers),
+            experts=max((layer.experts for layer in towers.values()), default=None),
+            experts_per_token=_stated(
+                checkpoint, "expert_used_count", "num_experts_per_tok", "top_k_experts"
+            ),
+            expert_bytes=sum(role.bytes for role in roles if role.routed),
+            dense_bytes=sum(role.bytes for role in roles if not role.routed),
+            slices=_slices(towers),
+            types=roles,
+        )
+
+
+def _stated(checkpoint: Checkpoint, *keys: str) -> int | None:
+    try:
+        return stated_number(checkpoint, *keys)
+    except CheckpointError:
+        return None  # the survey names it
+
+
+def _shards(checkpoint: Checkpoint) -> list[Shard]:
+    ends = {file: file.size for file in checkpoint.files}
+    for tensor in checkpoint.tensors.values():
+        ends[tensor.file] = max(ends[tensor.file], tensor.offset + tensor.nbytes)
+    return [Shard(file.path.name, file.size, end - file.size) for file, end in ends.items()]
+
+
+def _file_gaps(checkpoint: Checkpoint, shards: list[Shard]) -> Iterator[Gap]:
+    if checkpoint.problems:
+        sound = {shard.name for shard in shards if not shard.missing_bytes}
+        names = [name for name in shard_names(shards[0].name) if name not in sound]
+        yield Gap("shards", names, " ".join(checkpoint.problems))
+
+
+def _also_certain(
+    checkpoint: Checkpoint, tower_types: Mapping[str, str], found: list[Obstacle]
+) -> list[Obstacle]:
+    """The obstacles that show without laying the model out."""
+    kinds = {obstacle.kind for obstacle in found}
+    certain = unknown_architecture(checkpoint), unknown_types(tower_types)
+    return [obstacle for obstacle in certain if obstacle and obstacle.kind not in kinds]
+
+
+def _tokenizer_gaps(checkpoint: Checkpoint) -> Iterator[Gap]:
+    if checkpoint.format != "gguf" and not checkpoint.folder.is_absolute():
+        return  # its tokenizer is a file of its own, on the hub
+    try:
+        load_tokenizer(checkpoint)
+    except CheckpointError as error:
+        yield Gap("tokenizer", [], str(error))
+    if checkpoint.metadata.get("tokenizer.ggml.model") == "gpt2":
+        name = str(checkpoint.metadata.get("tokenizer.ggml.pre", "unstated"))
+        if name not in PRE_TOKENIZERS:
+            message = f"The pre-tokenizer {name!r} is unknown, so text may be cut wrongly."
+            yield Gap("pre-tokenizer", [name], message, fatal=False)
+
+
+def _roles(tensors: Iterable[Tensor], towers: Mapping[int, LayerTowers]) -> list[Role]:
+    routed = {name for layer in towers.values() for name in layer.tensor_names}
+    sizes = defaultdict(list)
+    for tensor in tensors:
+        role = re.sub(r"^.*?\b(blk|layers)\.\d+\.|\.\d+(?=\.)|\.weight$", "", tensor.name)
+        is_routed = tensor.name in routed
+        is_vector = len(tensor.shape) < 2 and not is_routed
+        sizes[not is_routed, VECTORS if is_vector else role, tensor.type].append(tensor.nbytes)
+    return [
+        Role(role, type, len(each), sum(each), not dense)
+        for (dense, role, type), each in sorted(sizes.items())
+    ]
+
+
+def _slices(towers: Mapping[int, LayerTowers]) -> list[Slices]:
+    counts: dict[int, int] = defaultdict(int)
+    for layer in towers.values():
+        for tower in layer.towers:
+            counts[tower.slice_bytes] += layer.experts
+    return [Slices(*pair) for pair in sorted(counts.items())]

@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import pytest
+
+from expertstream.checkpoint import Checkpoint
+from expertstream.kernels.activation import ACTIVATIONS
+from expertstream.models.architectures import expert_activation
+
+
+def activation_of(metadata):
+    format = "gguf" if "general.architecture" in metadata else "safetensors"
+    return expert_activation(Checkpoint(format, "model", Path(), [], {}, metadata))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ({"general.architecture": "gpt-oss"}, "swiglu_clamped"),
+        ({"general.architecture": "gemma4"}, "geglu"),
+        ({"general.architecture": "nemotron_h_moe"}, "relu2"),
+        ({"general.architecture": "novel"}, "swiglu"),
+        ({"model_type": "gpt_oss", "hidden_act": "silu"}, "swiglu_clamped"),
+        ({"model_type": "gemma4_text"}, "geglu"),
+        ({"model_type": "novel", "text_config": {"hidden_activation": "gelu"}}, "geglu_erf"),
+        ({"model_type": "nemotron_h", "mlp_hidden_act": "relu2"}, "relu2"),
+        ({"model_type": "mixtral", "hidden_act": "silu"}, "swiglu"),
+        ({}, "swiglu"),
+    ],
+)
+def test_the_activation_comes_from_the_files(metadata, expected, capsys):
+    assert activation_of(metadata) == ACTIVATIONS[expected]
+    assert not capsys.readouterr().err
+
+
+def test_an_unknown_one_is_named(capsys):
+    assert activation_of({"model_type": "novel", "hidden_act": "mish"}) == ACTIVATIONS["swiglu"]
+    assert "'mish'" in capsys.readouterr().err
