@@ -25,7 +25,10 @@ def prepare_conversation(
     format = reply_format(template_source)
     plain = _with_one_system([_message(index, given) for index, given in enumerate(messages)])
     listed = [_tool(index, given) for index, given in enumerate(tools or ())]
-    if format is CHANNELS or "System message must be" in template_source:
+    if (
+        format.name in ("channels", "minimax", "deepseek")
+        or "System message must be" in template_source
+    ):
         # These templates drop or refuse an instruction that comes later.
         plain[1:] = [m | {"role": "user"} if m["role"] == "system" else m for m in plain[1:]]
     if format is CHANNELS:
