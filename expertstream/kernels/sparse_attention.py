@@ -86,7 +86,8 @@ def _attend_to_blocks(
                 routines.softmax_page, (at(scores[n]), 0, filled, at(states[n]), at(sums[n]), width)
             )
         call_native(
-            routines.add_values, (at(scores), count, at(v), width * 2, filled, at(sums), width)
+            routines.add_values,
+            (at(scores), count, at(v), width * 2, filled, at(sums), width, at(v), at(v)),
         )
 
     for n in range(count):

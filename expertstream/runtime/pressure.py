@@ -3,14 +3,17 @@
 import time
 
 from expertstream import system
-from expertstream.runtime.plan import LEAST_HEADROOM
+from expertstream.runtime.plan import headroom
 
 SECONDS_BETWEEN_LOOKS = 1.0
 SWAP_NOISE = 16 << 20
 
 
 class Pressure:
-    def __init__(self) -> None:
+    """Acts once others have taken most of the headroom that a default budget leaves them."""
+
+    def __init__(self, budget: int) -> None:
+        self._headroom = headroom(budget)
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
         self._swapped = system.swapped_bytes()
 
@@ -20,8 +23,8 @@ class Pressure:
             return 0
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
         available, swapped = system.available_memory(), system.swapped_bytes()
-        newly_swapped = swapped - self._swapped
-        if newly_swapped > SWAP_NOISE:
-            self._swapped = swapped
-            return newly_swapped + LEAST_HEADROOM
-        return LEAST_HEADROOM - available if available < LEAST_HEADROOM // 4 else 0
+        if swapped - self._swapped > SWAP_NOISE:
+            shortfall, self._swapped = swapped - self._swapped + self._headroom, swapped
+            return shortfall
+        self._swapped = min(self._swapped, swapped)
+        return self._headroom - available if available < self._headroom // 3 else 0

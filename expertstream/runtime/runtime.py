@@ -94,7 +94,9 @@ class Runtime:
         self.resources.callback(guard.close)
         guard.watch(tower_files(needs.layers))
         self.needs, self.plan = needs, self.make_plan(needs)
-        self.journal = Journal(needs, self.settings)
+        # Nothing in `resources` may lead back to us, or a forgotten model would never be freed.
+        towers_only = Needs(needs.layers, needs.top_k, scratch_bytes=lambda batch: 0)
+        self.journal = Journal(towers_only, self.settings)
         prior = self.journal.prior
         for line in self.plan.notices:
             notice(line)
@@ -105,14 +107,14 @@ class Runtime:
             self.store = Store(list(layers.values()), layout, self._policy, self.settings.io, prior)
             self.path = Streamed(layers, activation, self.store, self.processor, self.settings)
             self.processor.pool.spin(patiently=False)
-            self._pressure = Pressure()
+            self._pressure = Pressure(self.plan.budget)
             size = format_size(layout.resident_bytes)
             notice(f"ON slots={layout.slots} slot_bytes={layout.slot_bytes} resident={size}")
         else:
             self.path = Grouped(layers, activation)
         self.resources.callback(self.path.close)
         if self.journal.open(self.plan, self.store):
-            self.path.listener = self.journal.routed
+            self.path.listener = self.journal.listen
         self.resources.callback(self.journal.close)
         if self.store and prior is not None:
             self.warmer = Warmer(self.store, self._lock, prior)

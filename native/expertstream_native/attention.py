@@ -53,11 +53,16 @@ def emit_softmax_page(module: Any) -> None:
 
 
 def emit_add_values(module: Any, isa: Isa) -> None:
-    """out[q] += sum over p of weights[q, p] * values[p], with float16 values, in order of p."""
+    """out[q] += sum over p of weights[q, p] * values[p], with float16 values, in order of p.
+
+    Meanwhile it fetches the next page, which no hardware prefetcher could find.
+    """
     function = Function(
-        module, "add_values", "*weights queries *values stride positions *out width"
+        module,
+        "add_values",
+        "*weights queries *values stride positions *out width *next_keys *next_values",
     )
-    weights, queries, values, stride, positions, out, width = function.arguments
+    weights, queries, values, stride, positions, out, width = function.arguments[:7]
     for first, size in function.tiles(queries, (3, 2, 1)):
         with function.loop(0, width, PADDING) as column:
             places = [
@@ -66,6 +71,8 @@ def emit_add_values(module: Any, isa: Isa) -> None:
             ]
             sums = [[Variable(place.load(F32, 8)) for place in row] for row in places]
             with function.loop(0, positions) as p:
+                for upcoming in function.arguments[7:]:
+                    (upcoming + (column * PAGE + p * PADDING) * 2).prefetch(PADDING * 2)
                 shares = [(weights + ((first + q) * PAGE + p) * 4).load(F32) for q in range(size)]
                 for i in range(PADDING // 8):
                     piece = isa.widen_halves(

@@ -79,7 +79,7 @@ def _shared_results(library: Library) -> dict[str, np.ndarray]:
     halves = results["to_halves"] = np.zeros((PAGE, PAGE), np.float16)
     call(library, "to_halves", floats, halves, floats.size - 3)
     out = results["add_values"] = np.zeros((6, PAGE), np.float32)
-    call(library, "add_values", floats, 5, halves, PAGE * 2, PAGE - 1, out, PAGE)
+    call(library, "add_values", floats, 5, halves, PAGE * 2, PAGE - 1, out, PAGE, 0, 0)
     results["softmax_page"] = floats
     call(library, "softmax_page", floats, 3, 50, np.array([-1, 1], np.float32), out, PAGE)
     return results

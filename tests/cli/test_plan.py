@@ -1,0 +1,64 @@
+import json
+import shutil
+
+import pytest
+
+import expertstream
+from expertstream.bench import forecast, probes
+from tests import tiny
+from tests.checkpoint.test_hub import hub  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _brief_probes(monkeypatch):
+    monkeypatch.setattr(forecast, "PROBE_BYTES", 8 << 20)
+    monkeypatch.setattr(probes, "DISK_SECONDS", 0.01)
+
+
+def test_the_plan_is_the_one_that_load_makes(cli, tiny_gguf):
+    plan = json.loads(cli("plan", tiny_gguf, "--slots", 40, "--context", 300, "--json").out)
+    assert (plan["path"], plan["slots"], plan["context"]) == ("streamed", 40, 300)
+    assert sum(plan["parts"].values()) <= plan["memory_bytes"] <= plan["budget_bytes"]
+    assert 0 < plan["speed"]["assumed_hit_rate"] < 1
+    smallest = plan["smallest_budget_bytes"]
+    expertstream.load(tiny_gguf, memory=smallest, context=300).close()
+    with pytest.raises(expertstream.ExpertStreamError, match="too small"):
+        expertstream.load(tiny_gguf, memory=smallest - (64 << 20), context=300)
+
+
+def test_it_ends_with_lines_to_paste(cli, tiny_gguf, tmp_path):
+    path = shutil.copy(tiny_gguf, tmp_path / "my model.gguf")
+    out = cli("plan", path, "--memory", "20G").out
+    assert "it runs grouped" in out
+    assert out.splitlines()[-3:] == [
+        "export VT_MOE_EXPERT_STREAM_MEMORY=20G",
+        "export VT_MOE_EXPERT_STREAM_CONTEXT=2048",
+        f"expertstream chat '{path}'",
+    ]
+
+
+def test_a_hub_model_is_planned_from_its_headers(cli, hub, tmp_path):  # noqa: F811
+    hub.repo.mkdir()
+    path = tiny.write_gguf(hub.repo / "m-Q4_K_M.gguf", "qwen3moe", *tiny.qwen3moe(experts=128))
+    plan = json.loads(cli("plan", "org/repo:Q4_K_M", "--stream", "on", "--json").out)
+    assert plan["slots"] == 3 * 3 * 128
+    assert plan["speed"]["disk_bytes_s"] > 0
+    assert sum(hub.sent.values()) < path.stat().st_size / 4
+    assert not list(hub.cache.rglob("*.gguf"))
+
+
+def test_an_incomplete_file_is_named(cli, tiny_gguf, tmp_path):
+    (tmp_path / "cut.gguf").write_bytes(tiny_gguf.read_bytes()[:-5000])
+    outcome = cli("plan", tmp_path / "cut.gguf")
+    assert outcome.code == 1
+    assert "5,000" in outcome.err
+
+
+def test_bench_sweeps_budgets_and_plots_them(cli, tiny_gguf, tmp_path):
+    plot = tmp_path / "speed.png"
+    flags = ["--prefill", 8, "--decode", 4, "--stream", "on", "--json", "--plot", plot]
+    small, large = json.loads(cli("bench", tiny_gguf, "--sweep", "1M,1G", *flags).out)
+    assert "too small" in small["error"]
+    assert large["budget_bytes"] == 1 << 30 > large["peak_rss_bytes"]
+    assert large["limits"]["memory_bytes"] > 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
