@@ -2,7 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable
+import termios
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -66,6 +68,19 @@ def chat(
             except KeyboardInterrupt:
                 if not interactive:
                     raise
+
+
+@contextmanager
+def _no_echo() -> Iterator[None]:
+    """Keys typed during an answer, and the `^C` that stops it, would upset the redrawing."""
+    before, silent = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    silent[3] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may be gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 def _plain_line() -> str:

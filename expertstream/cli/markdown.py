@@ -11,6 +11,7 @@ from rich.style import Style
 from rich.text import Text
 
 from expertstream.cli.output import without_controls
+from expertstream.interrupts import uninterrupted
 
 Lines = list[list[Segment]]
 DRAWING_SHARE = 0.03  # of the time: the model wants every core
@@ -34,6 +35,7 @@ class MarkdownScreen:
     def answer(self, text: str) -> None:
         self._add(text, reasoning=False)
 
+    @uninterrupted()
     def finish(self) -> None:
         if self._live:
             self._live.update(SegmentLines([]), refresh=True)
@@ -58,6 +60,7 @@ class MarkdownScreen:
             self._draw()
             self._due = start + min(1, max(LEAST_PAUSE, (time.monotonic() - start) / DRAWING_SHARE))
 
+    @uninterrupted()
     def _draw(self) -> None:
         if not self._live:
             self._live = Live(console=self._console, auto_refresh=False, transient=True)

@@ -134,8 +134,8 @@ class Completion(Generation):
     @property
     def usage(self) -> Usage:
         """The figures so far."""
-        counts = {"prompt_tokens": len(self.prompt_tokens), "answer_tokens": len(self.tokens)}
-        return replace(self._meter.usage, **counts)
+        prompt, answer = len(self.prompt_tokens), len(self.tokens)
+        return replace(self._meter.usage, prompt_tokens=prompt, answer_tokens=answer)
 
     def close(self) -> None:
         super().close()

@@ -1,7 +1,14 @@
 import io
+import os
 import sys
+import termios
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
+
+from expertstream.cli.chat import _line_editor, _no_echo
 
 
 @pytest.fixture
@@ -44,3 +51,21 @@ def test_a_full_context_has_a_way_on(typed, parrot):
     _, err = typed("a" * 40, "b", "c" * 40, "/trim", "/retry")
     assert "does not fit the context of 100 tokens. /trim" in err
     assert parrot.prompts[-1] == f"user: b\nassistant: \nuser: {'c' * 40}\n>"
+
+
+def test_lines_are_edited_and_kept_privately(tmp_path):
+    history = tmp_path / "history"
+    with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):
+        keys.send_text("ac\x1b[Db\x05\x1b\rd\r")  # Left, End and Alt-Enter among them
+        assert _line_editor(history, [])() == "abc\nd"
+    assert "+abc\n+d" in history.read_text()
+    assert history.stat().st_mode & 0o777 == 0o600
+
+
+def test_echo_is_off_during_a_chat_and_comes_back(monkeypatch):
+    outer, inner = os.openpty()
+    with open(outer), open(inner) as terminal:
+        monkeypatch.setattr(sys, "stdin", terminal)
+        with _no_echo():
+            assert not termios.tcgetattr(terminal)[3] & termios.ECHO
+        assert termios.tcgetattr(terminal)[3] & termios.ECHO

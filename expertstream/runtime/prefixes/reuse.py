@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
+from expertstream.errors import CheckpointError, ReadError
 from expertstream.kernels.attention import PAGE
 from expertstream.models.cache import Cache
 from expertstream.runtime.prefixes.disk import DiskPrefixes
@@ -117,7 +118,12 @@ class Prefixes:
                 self._cache.pages[index] = page.number
             # The pass overwrites states, and the part of each ring that lies a batch behind.
             self._floor = max(self._floor, end if self._cache.recurrent else end - self._batch)
-        yield start
+        try:
+            yield start
+        except (ReadError, CheckpointError):
+            # From weights that were bad, it may have written other bits over shared positions.
+            self._torn = len(self._tree.path[first].tokens) > start % PAGE
+            raise
         with self._bookkeeping():
             self._tree.commit(first, from_page_start)
             self.held += tokens

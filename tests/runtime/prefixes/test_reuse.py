@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import expertstream
-from expertstream.errors import InputError
+from expertstream.errors import InputError, ReadError
 from expertstream.runtime.prefixes.pages import PageTree
 from tests.models.samples import all_samples
 
@@ -134,6 +134,21 @@ def test_an_interrupt_in_the_bookkeeping_costs_only_the_reuse(model, words, monk
         model.sequence().feed(words(2, 10))
     model.sequence().feed(words(3, 512))
     assert np.array_equal(model.sequence().feed(tokens), expected)
+
+
+def test_a_pass_over_bad_weights_spoils_no_shared_page(model, words, monkeypatch):
+    tokens, engine = words(1, 40), model._engine
+    expected = afresh(model, [*tokens, 5, 6])
+
+    def spoil(batch, start, *_):
+        for entries in engine.cache.paged:
+            entries.array[engine.cache.pages[0], :, start : start + len(batch)] = 0
+        raise ReadError("the disk gave zeros")
+
+    with monkeypatch.context() as patch, pytest.raises(ReadError):
+        patch.setattr(engine, "_run", spoil)
+        model.sequence().feed(tokens)
+    assert np.array_equal(model.sequence().feed([*tokens, 5, 6]), expected)
 
 
 @pytest.mark.parametrize("name", KINDS)
