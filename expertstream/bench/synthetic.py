@@ -95,12 +95,12 @@ def write_towers(path: Path, shape: Shape, seed: int = 0) -> None:
             for kind, rows, row_bytes in shape.slices.values():
                 file.write(bytes(-file.tell() % writer.data_alignment))
                 for _ in range(shape.experts):
-                    file.write(_random_blocks(bits, kind, rows * row_bytes).data)
+                    file.write(random_blocks(bits, kind, rows * row_bytes).data)
         file.flush()
         os.fsync(file.fileno())  # dirty pages cannot be dropped from the page cache
 
 
-def _random_blocks(
+def random_blocks(
     bits: np.random.BitGenerator, kind: gguf.GGMLQuantizationType, size: int
 ) -> np.ndarray:
     block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
