@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from expertstream.cli.opening import open_model
 from expertstream.cli.options import Knobs, ModelArgument, with_some_knobs
 from expertstream.errors import ExpertStreamError, SettingsError
-from expertstream.settings import KNOBS, parse_size
+from expertstream.settings import KNOBS, parse_size, resolve
 
 _EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn")
 _LEAST_BODY, _MOST_BODY = 1 << 10, 64 << 20
@@ -38,8 +39,12 @@ def serve(
         raise SettingsError(f"--max-body must be from 1K to 64M, not {max_body!r}")
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise ExpertStreamError(
-            f"serving needs {', '.join(missing)}. Run: pip install 'expertstream[serve]'"
+            f"serving needs {', '.join(missing)}. "
+            "In expertstream's folder, run: pip install '.[serve]'"
         )
     from expertstream import serve as api
 
-    api.serve(source, host, port, api.Limits(queue, body_bytes, grace), **knobs)
+    settings, limits = resolve(**knobs), api.Limits(queue, body_bytes, grace)
+    api.serve(
+        lambda: open_model(source, {"settings": settings}), host, port, limits, settings.api_key
+    )

@@ -54,12 +54,14 @@ class _Reader:
     def __init__(self, reply: Reply | None, stop: list[str], tokenizer: Tokenizer) -> None:
         self._reply = reply
         self._stops = StopStrings(stop)
-        self._parser = reply and reply_parser(
-            reply.format,
-            prompt_end=reply.prompt_end,
-            tools=json.loads(reply.tools),
-            markers=tokenizer.markers,
-        )
+        self._parser = None
+        if reply:
+            self._parser = reply_parser(
+                reply.format,
+                prompt_end=reply.prompt_end,
+                tools=json.loads(reply.tools),
+                markers=tokenizer.markers,
+            )
         self._opening = reply.opening if reply else ""
         self.calls = 0
         self.refused = ""  # what came in place of a forced call

@@ -13,13 +13,13 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from expertstream.model import Model
-from expertstream.serve.failures import ApiError, client_left, stopping
+from expertstream.serve.failures import ApiError, as_api_error, client_left, stopping
 from expertstream.serve.figures import Figures
 from expertstream.serve.guard import OPEN_PATH, Guard
 from expertstream.serve.job import Job
 from expertstream.serve.limits import Limits
 from expertstream.serve.prepare import Order, prepare_chat, prepare_completion
-from expertstream.serve.responses import JsonResponse, send_stream, send_whole
+from expertstream.serve.responses import JsonResponse, error_response, send_stream, send_whole
 from expertstream.serve.schema import ResizeBody, parse
 from expertstream.serve.shapes import shape_of
 from expertstream.serve.worker import Worker
@@ -126,35 +126,49 @@ class App:
             raise ApiError(429, "queue_full", message)
         self._admitted += 1
         try:
-            order = await self._order(prepare, Request(scope, receive))
-            await self._run(Job(order, self.limits.client_seconds), scope, receive, send)
+            prepared = await self._submit(prepare, Request(scope, receive))
+            watcher = asyncio.create_task(_until_disconnect(receive))
+            watcher.add_done_callback(lambda _: prepared.cancel())
+            try:
+                await asyncio.wait([prepared])
+                order = client_left() if prepared.cancelled() else prepared.result()
+                if isinstance(order, ApiError):
+                    return await error_response(order)(scope, receive, send)
+                job = Job(order, self.limits.client_seconds)
+                self.worker.submit(job)
+                watcher.add_done_callback(lambda _: self.worker.cancel(job, client_left()))
+                await self._respond(job, scope, receive, send)
+            finally:
+                watcher.cancel()
         finally:
             self._admitted -= 1
 
-    async def _order(self, prepare: Prepare, request: Request) -> Order:
+    async def _submit(self, prepare: Prepare, request: Request) -> asyncio.Future[Order | ApiError]:
         body = await self._read(request, self.limits.body_bytes)
         most = self.limits.most_brackets
         if body.count(b"{") + body.count(b"[") > most:
             raise ApiError(413, "body_too_large", f"the body may have {most} opening brackets")
-        return await asyncio.wrap_future(self._preparer.submit(prepare, self._model, body))
+        return asyncio.wrap_future(self._preparer.submit(_prepare, prepare, self._model, body))
 
-    async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self.worker.cancel(job, client_left())
-
+    async def _respond(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         shape = shape_of(job, self._model.name, self._tokenizer)
-        self.worker.submit(job)
-        watcher = asyncio.create_task(watch())
-        try:
-            if job.order.stream:
-                await send_stream(job, shape, self.limits, scope, receive, send)
-            else:
-                await send_whole(job, shape, scope, receive, send)
-        finally:
-            watcher.cancel()
-            self.worker.cancel(job, client_left())
+        if job.order.stream:
+            await send_stream(job, shape, self.limits, scope, receive, send)
+        else:
+            await send_whole(job, shape, scope, receive, send)
+
+
+def _prepare(prepare: Prepare, model: Model, body: bytes) -> Order | ApiError:
+    """A refusal is returned: raised, its traceback would keep the request until a collection."""
+    try:
+        return prepare(model, body)
+    except Exception as error:
+        return as_api_error(error)
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class _Generating:

@@ -4,33 +4,34 @@ import asyncio
 import gc
 import mmap
 import socket
+from collections.abc import Callable
 from contextlib import closing, suppress
 from types import FrameType
-from typing import Any
 
 import uvicorn
 
 from expertstream.errors import SettingsError, UnsupportedError
-from expertstream.model import Model, load
+from expertstream.model import Model
 from expertstream.notices import notice, warn
 from expertstream.serve.app import App
 from expertstream.serve.guard import is_loopback
 from expertstream.serve.limits import MOST_CONNECTIONS, Limits
-from expertstream.settings import Settings, resolve, variable
+from expertstream.settings import variable
 
 _FAREWELL_SECONDS = 5  # for a cancelled request's error to reach its client
 
 
-def serve(source: str, host: str, port: int, limits: Limits, **knobs: Any) -> None:
+def serve(
+    open_model: Callable[[], Model], host: str, port: int, limits: Limits, api_key: str | None
+) -> None:
     """Serve until SIGTERM or SIGINT."""
-    settings = resolve(**knobs)
     with _bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
-        if settings.api_key is None and not is_loopback(address):
+        if api_key is None and not is_loopback(address):
             warn(f"whoever can reach {address} can use this server; set {variable('api_key')}")
         with (
-            _load(source, settings, limits) as model,
-            closing(App(model, limits, settings.api_key)) as app,
+            _load(open_model, limits) as model,
+            closing(App(model, limits, api_key)) as app,
         ):
             with suppress(UnsupportedError):  # a base model still serves completions
                 _ = model.chat_template
@@ -68,11 +69,11 @@ def _cannot_listen(host: str, port: int, error: Exception) -> SettingsError:
     return SettingsError(f"cannot listen on {host} port {port}: {cause}. Try --host or --port.")
 
 
-def _load(source: str, settings: Settings, limits: Limits) -> Model:
+def _load(open_model: Callable[[], Model], limits: Limits) -> Model:
     """The plan leaves alone what is resident, so room for requests is held while it is made."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
     with mmap.mmap(-1, limits.reserved_bytes, flags):
-        return load(source, settings=settings)
+        return open_model()
 
 
 class Server(uvicorn.Server):

@@ -64,8 +64,8 @@ def _content(index: int, content: Any) -> str:
     if isinstance(content, str | None):
         return content or ""
     texts = []
-    for part in content if isinstance(content, list | tuple) else [None]:
-        kind = part.get("type") if isinstance(part, Mapping) else None
+    for part in content if isinstance(content, list | tuple) else [{}]:
+        kind: Any = part.get("type") if isinstance(part, Mapping) else None
         if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
             raise InputError(
                 f"message {index}'s content must be text, or a list of "

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +40,19 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_gives_up_its_place(serve,
     script.go.set()
     assert text_of(first) == text_of(third) == "ok"
     assert script.prompts == ["first", "third"]
+
+
+def test_a_client_may_leave_while_its_prompt_is_prepared(serve, script, model, monkeypatch):
+    served, begun, go = serve(queue=0), threading.Event(), threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(model, "tokenize", lambda text: begun.set() or (go.wait() and [1]))
+        connection = served.start(PATH, GO)
+        begun.wait()
+        connection.close()
+        served.stats_when(lambda stats: 'status="499"' in served.call("/metrics")[1])
+    go.set()
+    assert served.call(PATH, GO)[0] == 200
+    assert script.prompts == ["Go on"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
