@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor, find_towers, open_headers
 from expertstream.checkpoint.sources import shard_names
+from expertstream.checkpoint.tensor_types import UNKNOWN_TYPE
 from expertstream.checkpoint.tower_names import stated_number
 from expertstream.errors import CheckpointError
 from expertstream.models.architectures import Obstacle, survey, unknown_architecture, unknown_types
+from expertstream.models.weights import ON_DISK
 from expertstream.text import load_tokenizer
 from expertstream.text.pretokenizers import PRE_TOKENIZERS
 
@@ -66,6 +68,7 @@ class Inspection:
     experts: int | None  # in a layer
     experts_per_token: int | None
     expert_bytes: int
+    table_bytes: int  # look-up tables that stay on disk, other than the embedding
     dense_bytes: int  # all the rest
     slices: list[Slices]
     types: list[Role]
@@ -74,9 +77,10 @@ class Inspection:
 def inspect(source: str | os.PathLike[str]) -> Inspection:
     with open_headers(source) as checkpoint:
         shards = _shards(checkpoint)
-        gaps = list(_file_gaps(checkpoint, shards))
+        faults = [problem for problem in checkpoint.problems if UNKNOWN_TYPE not in problem]
+        gaps = [Gap("shards", _unsound(shards), " ".join(faults))] if faults else []
         # With a header out of reach, what seems to be missing may be in it.
-        has_headers = len(checkpoint.problems) == sum(s.missing_bytes > 0 for s in shards)
+        has_headers = len(faults) == sum(s.missing_bytes > 0 for s in shards)
         towers: dict[int, LayerTowers] = {}
         try:
             towers = find_towers(checkpoint)
@@ -85,21 +89,20 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
                 gaps.append(Gap("experts", [], str(error)))
         obstacles = survey(checkpoint, towers)[1] if towers and has_headers else []
         tower_types = {t.name: t.type for layer in towers.values() for t in layer.towers}
-        if checkpoint.architecture:  # which only the first shard states
-            obstacles += _also_certain(checkpoint, tower_types, obstacles)
+        obstacles += _also_certain(checkpoint, tower_types, obstacles)
         gaps += [Gap(o.kind, o.names, str(o.error)) for o in obstacles]
-        if checkpoint.architecture:
+        if checkpoint.architecture:  # which, like the tokenizer, only the first shard states
             gaps += _tokenizer_gaps(checkpoint)
         roles = _roles(checkpoint.tensors.values(), towers)
-        whole = not checkpoint.problems
+        table_bytes = sum(t.nbytes for t in checkpoint.tensors.values() if t.name in ON_DISK)
         return Inspection(
             name=checkpoint.name,
             format=checkpoint.format,
             architecture=checkpoint.architecture or None,
             shards=shards,
-            whole=whole,
+            whole=not faults,
             runnable=not any(gap.fatal for gap in gaps),
-            experts_usable=whole and bool(towers) and not unknown_types(tower_types),
+            experts_usable=bool(towers) and not (checkpoint.problems or unknown_types(tower_types)),
             missing=gaps,
             layers=_stated(checkpoint, "block_count", "num_hidden_layers"),
             expert_layers=len(towers),
@@ -108,7 +111,8 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
                 checkpoint, "expert_used_count", "num_experts_per_tok", "top_k_experts"
             ),
             expert_bytes=sum(role.bytes for role in roles if role.routed),
-            dense_bytes=sum(role.bytes for role in roles if not role.routed),
+            table_bytes=table_bytes,
+            dense_bytes=sum(role.bytes for role in roles if not role.routed) - table_bytes,
             slices=_slices(towers),
             types=roles,
         )
@@ -128,11 +132,9 @@ def _shards(checkpoint: Checkpoint) -> list[Shard]:
     return [Shard(file.path.name, file.size, end - file.size) for file, end in ends.items()]
 
 
-def _file_gaps(checkpoint: Checkpoint, shards: list[Shard]) -> Iterator[Gap]:
-    if checkpoint.problems:
-        sound = {shard.name for shard in shards if not shard.missing_bytes}
-        names = [name for name in shard_names(shards[0].name) if name not in sound]
-        yield Gap("shards", names, " ".join(checkpoint.problems))
+def _unsound(shards: list[Shard]) -> list[str]:
+    sound = {shard.name for shard in shards if not shard.missing_bytes}
+    return [name for name in shard_names(shards[0].name) if name not in sound]
 
 
 def _also_certain(
@@ -140,7 +142,14 @@ def _also_certain(
 ) -> list[Obstacle]:
     """The obstacles that show without laying the model out."""
     kinds = {obstacle.kind for obstacle in found}
-    certain = unknown_architecture(checkpoint), unknown_types(tower_types)
+    architecture = unknown_architecture(checkpoint) if checkpoint.architecture else None
+    all_matrices = architecture and checkpoint.format == "gguf"  # we cannot tell which it needs
+    types = {
+        tensor.name: tensor.type
+        for tensor in checkpoint.tensors.values()
+        if tensor.type.startswith(UNKNOWN_TYPE) or (all_matrices and len(tensor.shape) > 1)
+    }
+    certain = architecture, unknown_types({**tower_types, **types})
     return [obstacle for obstacle in certain if obstacle and obstacle.kind not in kinds]
 
 

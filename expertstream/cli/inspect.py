@@ -30,7 +30,9 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False) -> None:
         write_line("This model can run.")
     else:
         but = ", but open_experts() can serve its experts" if found.experts_usable else ""
-        write_line(f"This model cannot run{but}.")
+        write_line(f"This model cannot run natively{but}.")
+        if found.format == "safetensors" and found.whole:
+            write_line("run, chat and serve will try it through transformers.")
     for gap in found.missing:
         write_line(f"- {gap.kind}: {gap.message}")
 
@@ -45,6 +47,8 @@ def _summary(found: Inspection) -> list[tuple[str, str]]:
         ("layers", f"{found.layers or 'unstated'}, {found.expert_layers} with routed experts"),
         ("dense weights", format_size(found.dense_bytes)),
     ]
+    if found.table_bytes:
+        rows.append(("tables on disk", format_size(found.table_bytes)))
     if found.experts:
         used = f", {found.experts_per_token} for each token" if found.experts_per_token else ""
         rows += [

@@ -1,4 +1,5 @@
 import json
+import struct
 import subprocess
 import sys
 
@@ -7,8 +8,10 @@ import numpy as np
 import pytest
 
 from tests.checkpoint.samples import write_gguf_shards
+from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.models.samples.glm4moe import glm4moe
 from tests.models.samples.gpt_oss import gpt_oss
+from tests.models.samples.qwen4exp import qwen4exp
 
 
 @pytest.fixture
@@ -64,6 +67,33 @@ def test_every_missing_tensor_and_type_is_listed(inspect, tmp_path):
         "unsupported tensors": ["blk.1.novel.weight"],
         "unsupported settings": ["glm4moe.attention.clamp_kqv"],
     }
+
+
+@pytest.mark.parametrize("name", [b"blk.0.attn_q.weight", b"blk.0.ffn_up_exps.weight"])
+def test_a_type_that_is_newer_than_we_are(inspect, tmp_path, name):
+    path = gpt_oss().write(tmp_path / "m.gguf")
+    data = bytearray(path.read_bytes())
+    after_name = data.index(name) + len(name)
+    struct.pack_into("<I", data, after_name + 4 + 8 * data[after_name], 99)
+    path.write_bytes(data)
+    found = inspect(path)
+    assert found["missing"]["types"] == ["unknown type number 99"]
+    assert found["whole"] and not found["runnable"] and "shards" not in found["missing"]
+
+
+def test_a_table_that_stays_on_disk_is_not_counted_as_dense(inspect, tmp_path):
+    model = qwen4exp()
+    found = inspect(model.write(tmp_path / "m.gguf"))
+    assert found["table_bytes"] == model.tensors["per_layer_token_embd.weight"].nbytes
+    total = sum(found[f"{part}_bytes"] for part in ("table", "dense", "expert"))
+    assert total == sum(tensor.nbytes for tensor in model.tensors.values())
+
+
+def test_a_model_on_the_hub_is_not_downloaded(inspect, hub):  # noqa: F811
+    hub.repo.mkdir()
+    path = gpt_oss().write(hub.repo / "m-F32.gguf")
+    assert inspect("org/repo:F32")["runnable"]
+    assert hub.sent[path.name] < path.stat().st_size / 4 and not hub.cache.exists()
 
 
 def test_an_unknown_pre_tokenizer_does_not_stop_a_model(inspect, tmp_path):

@@ -24,9 +24,7 @@ def build(source: Source) -> Decoder:
     choice = routing(source)
 
     def layer(n: int) -> Layer:
-        has_shared = any(
-            source.weights.has(f"blk.{n}.ffn_{r}_shexp.weight") for r in ("gate", "up")
-        )
+        has_shared = source.weights.has(f"blk.{n}.ffn_gate_shexp.weight")
         shared = Dense(source, n, "_shexp") if has_shared else None
         attention = Attention(source, n, rope, scale=scale)
         experts = Routed(source, n, choice, shared)

@@ -2,9 +2,10 @@
 
 from expertstream.kernels.attention import Span, attend, remember
 from expertstream.kernels.jit import F32x2
-from expertstream.kernels.linear import Matrix, linear, linears
+from expertstream.kernels.linear import linear, linears
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary, head_size
+from expertstream.models.blocks.stacked import stacked
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 
@@ -54,8 +55,10 @@ class Attention:
         settings.one_of(f"attention.value_length{suffix}", [size], size)
         self.rotary, self.scale = rotary, scale or size**-0.5
         q_rows, kv_rows = self.heads * size, self.kv_heads * size
-        rows = {"q": q_rows, "k": kv_rows} | ({} if keys_as_values else {"v": kv_rows})
-        self.projections = _projections(source, block, rows)
+        rows = {"attn_q": q_rows, "attn_k": kv_rows} | (
+            {} if keys_as_values else {"attn_v": kv_rows}
+        )
+        self.projections = stacked(source, layer, "attn_qkv", source.width, **rows)
         self.out = weights.matrix(f"{block}.attn_output", source.width, q_rows)
         self.q_norm = self.k_norm = None
         if norm_heads or norm_rows:
@@ -81,17 +84,3 @@ class Attention:
         remember(p, k, keys, span)
         mixed = attend(p, q, self.heads, keys, values, self.size, span, self.scale, self.sinks)
         return linear(p, mixed, self.out)
-
-
-def _projections(source: Source, block: str, rows: dict[str, int]) -> list[Matrix]:
-    """A converter may have stacked them in one tensor."""
-    weights, width = source.weights, source.width
-    if not weights.has(f"{block}.attn_qkv.weight"):
-        return [weights.matrix(f"{block}.attn_{name}", n, width) for name, n in rows.items()]
-    fused = weights.matrix(f"{block}.attn_qkv", sum(rows.values()), width)
-    matrices, start = [], 0
-    for count in rows.values():
-        part, start = slice(start, start + count), start + count
-        bias = None if fused.bias is None else fused.bias[part]
-        matrices.append(Matrix(fused.type, width, fused.packed[part], bias))
-    return matrices
