@@ -92,17 +92,17 @@ def _pick(
             for head in range(heads):
                 total += scores[head, i] if scores[head, i] > 0 else np.float32(0)
             scores[0, i] = total
-            entry = np.int64(bits[i]) << 32 | _LOW_HALF - (block + i)
+            entry = int(np.int64(bits[i])) << 32 | _LOW_HALF - (block + i)
             if entry > heap[0]:
                 _replace_least(heap, entry)
         block += count
     for i in range(len(heap)):
         out[i], heap[i] = _LOW_HALF - (heap[i] & _LOW_HALF), -1
     for block in out:  # the same heap sorts them
-        _replace_least(heap, np.int64(block))
+        _replace_least(heap, block)
     for i in range(len(out)):
         out[i] = heap[0]
-        _replace_least(heap, np.int64(_LOW_HALF))
+        _replace_least(heap, _LOW_HALF)
 
 
 def pick_blocks(

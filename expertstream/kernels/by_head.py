@@ -5,7 +5,7 @@ from expertstream_native.block_matmul import TOKENS
 
 from expertstream.kernels.intrinsics import view
 from expertstream.kernels.jit import address_of, kernel
-from expertstream.kernels.linear import _multiply, prepare_inputs
+from expertstream.kernels.linear import multiply, prepare_inputs
 from expertstream.kernels.native import MANY_TOKENS
 from expertstream.kernels.tape import Tape
 
@@ -68,4 +68,4 @@ def linear_by_head(
             address_of(out) + token * out.strides[0] + head * out.strides[1],
             out.strides[0],
         )
-        tape.add(_multiply.bind(np.stack(arguments, axis=1, dtype=np.int64)), len(head))
+        tape.add(multiply.bind(np.stack(arguments, axis=1, dtype=np.int64)), len(head))

@@ -1,7 +1,5 @@
 """A short causal convolution over tokens, channel by channel."""
 
-import numpy as np
-
 from expertstream.kernels.activation import sigmoid
 from expertstream.kernels.intrinsics import fma
 from expertstream.kernels.jit import F32x2, kernel

@@ -58,8 +58,8 @@ def _prepare(
         for i in range(size):
             overlap = add_unordered(overlap, q[i] * k[i])
         for head in range(key_head, heads, key_heads):
-            step = np.float64(alpha[token, head] + forgetting.bias[head])
-            step = step if step > 20 else math.log1p(math.exp(step))
+            raw = np.float64(alpha[token, head] + forgetting.bias[head])
+            step = raw if raw > 20 else math.log1p(math.exp(raw))
             # The floor keeps products out of the denormal range, where they are very slow.
             scalars[token, head, DECAY] = math.exp(max(forgetting.slope[head] * step, -40.0))
             scalars[token, head, RATE] = sigmoid(beta[token, head])

@@ -33,7 +33,8 @@ def _quantize(token: int, /, routine: int, x: F32x2, out: U8x2) -> None:
 
 
 @kernel
-def _multiply(task: int, /, calls: I64x2) -> None:
+def multiply(task: int, /, calls: I64x2) -> None:
+    """A row of `calls` is a matrix routine's address and its arguments."""
     c = calls[task]
     call_native(c[0], (c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10]))
 
@@ -64,7 +65,7 @@ def linears(tape: Tape, x: F32x2, *matrices: Matrix) -> list[F32x2]:
         share = sum(matrix.packed.nbytes for matrix in matrices) // (2 * tape.threads)
         jobs = zip(matrices, inputs, outputs, strict=True)
         calls = np.concatenate([_calls(tape, *job, min(share, _TASK_BYTES)) for job in jobs])
-        tape.add(_multiply.bind(calls), len(calls))
+        tape.add(multiply.bind(calls), len(calls))
     for matrix, out in zip(matrices, outputs, strict=True):
         if matrix.bias is not None:
             add(tape, out, matrix.bias.reshape(1, -1))

@@ -21,7 +21,7 @@ def _hash(ids: I64x1, hashing: Hashing, recent: F32x1, rows: I64x2) -> None:
     for token in range(len(ids)):
         mixed, is_cut = ids[token] * hashing.multipliers[0], False
         for back in range(len(recent)):
-            earlier = np.int64(recent[back]) - 1
+            earlier = int(recent[back]) - 1
             is_cut = is_cut or earlier < 0 or earlier == hashing.boundary
             mixed ^= (hashing.boundary if is_cut else earlier) * hashing.multipliers[back + 1]
             for head in range(heads):

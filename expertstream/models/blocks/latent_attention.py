@@ -21,8 +21,9 @@ from expertstream.models.blocks.rotary import Rotary
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 
-_QUERIES_AT_ONCE = 2048  # widened queries are large, so a prompt takes its heads a few at a time
-_FEWEST_HEADS = 16
+# Widened queries are large, so a prompt takes its heads a few at a time. The number must not grow
+# as batches shrink: the plan sizes scratch for the largest batch, and for one token.
+_HEADS_AT_ONCE = 16
 
 
 class _ByHead(NamedTuple):
@@ -82,7 +83,7 @@ class LatentAttention:
         if self.temperature:
             sharpen(p, q, p.start, *self.temperature)
         mixed = p.new(tokens, self.heads, self.value_size)
-        step = max(_FEWEST_HEADS, _QUERIES_AT_ONCE // tokens // _FEWEST_HEADS * _FEWEST_HEADS)
+        step = self.heads if tokens == 1 else max(_HEADS_AT_ONCE, p.threads)
         for first in range(0, self.heads, step):
             with p.scope():
                 by_head = q.reshape(tokens, self.heads, -1)

@@ -1,0 +1,58 @@
+"""The kernels that carry state from pass to pass, against NumPy, at sizes no sample has."""
+
+import numpy as np
+import pytest
+
+from expertstream.kernels.convolution import convolve
+from expertstream.kernels.delta_rule import Forgetting, delta_rule, state_shape
+
+
+def in_pieces(new_tape, record, tokens, cuts):
+    outputs = []
+    for piece in np.split(np.arange(tokens), cuts):
+        tape = new_tape()
+        out = record(tape, piece)
+        tape.run()
+        outputs.append(out.copy())
+    return np.concatenate(outputs)
+
+
+@pytest.mark.parametrize(("taps", "dilation"), [(4, 1), (4, 3), (1, 1)])
+def test_convolution(new_tape, taps, dilation):
+    rng, kept = np.random.default_rng(0), (taps - 1) * dilation
+    x, weights = rng.standard_normal((20, 2100), "f4"), rng.standard_normal((taps, 2100), "f4")
+    history = np.zeros((kept, 2100), "f4")
+
+    def record(tape, piece):
+        return convolve(tape, x[piece], weights, dilation, history)
+
+    padded = np.pad(x, ((kept, 0), (0, 0)))
+    total = sum(weights[tap] * padded[tap * dilation :][:20] for tap in range(taps))
+    found = in_pieces(new_tape, record, 20, [1, 3, 15])
+    np.testing.assert_allclose(found, total / (1 + np.exp(-total)), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [5, 128])
+def test_delta_rule(new_tape, size):
+    rng, key_heads, heads = np.random.default_rng(0), 2, 6
+    qkv = rng.standard_normal((12, 2 * key_heads + heads, size), "f4")
+    alpha, beta = rng.standard_normal((2, 12, heads), "f4")
+    alpha[5, :2] = 200, -200  # forget everything, and nothing
+    forgetting = Forgetting(-rng.random(heads, "f4"), rng.standard_normal(heads, "f4"))
+    state = np.zeros(state_shape(heads, size), "f4")
+
+    def record(tape, piece):
+        rows = qkv[piece].reshape(len(piece), -1)
+        return delta_rule(tape, rows, alpha[piece], beta[piece], forgetting, 1e-6, state)
+
+    unit = qkv / np.sqrt(np.sum(qkv.astype("f8") ** 2, -1, keepdims=True) + 1e-6)
+    decay = np.exp(forgetting.slope * np.logaddexp(0, alpha + forgetting.bias))
+    expected, memory = np.zeros((12, heads, size)), np.zeros((heads, size, size))
+    for t, h in np.ndindex(12, heads):
+        q, k = unit[t, h % key_heads], unit[t, key_heads + h % key_heads]
+        memory[h] *= decay[t, h]
+        surprise = qkv[t, 2 * key_heads + h] - k @ memory[h]
+        memory[h] += np.outer(k, surprise / (1 + np.exp(-beta[t, h])))
+        expected[t, h] = q @ memory[h] / np.sqrt(size)
+    found = in_pieces(new_tape, record, 12, [1, 8])
+    np.testing.assert_allclose(found, expected.reshape(12, -1), atol=1e-6)
