@@ -7,10 +7,12 @@ descheduled holds nothing up. Idle workers spin briefly, then sleep on a pipe.
 import ctypes
 import os
 import threading
+import weakref
 from typing import NamedTuple
 
 import numpy as np
 
+from expertstream.interrupts import uninterrupted
 from expertstream.kernels.intrinsics import (
     at,
     atomic_add,
@@ -101,28 +103,36 @@ def _work(worker: int, /, board: I64x1, sleep_fd: int, read: int) -> None:
 class Pool:
     def __init__(self, threads: int) -> None:
         board = np.zeros(SPARE + threads, np.int64)
-        self._sleep_fd, wake_fd = os.pipe()
-        self.crew = Crew(
-            board, threads, wake_fd, libc_address("write"), libc_address("sched_yield")
-        )
-        self.spin(patiently=True)
-        work = _work.bind(board, self._sleep_fd, libc_address("read"))
-        self._workers = [
-            threading.Thread(target=work, args=(n,), name=f"expertstream-compute-{n}", daemon=True)
-            for n in range(1, threads)
-        ]
-        for worker in self._workers:
-            worker.start()
+        _work.bind(board, 0, 0)  # compile while Ctrl-C is still heard
+        with uninterrupted():
+            sleep_fd, wake_fd = os.pipe()
+            self.crew = Crew(
+                board, threads, wake_fd, libc_address("write"), libc_address("sched_yield")
+            )
+            self.spin(patiently=True)
+            work = _work.bind(board, sleep_fd, libc_address("read"))
+            workers: list[threading.Thread] = []
+            self._stop = weakref.finalize(self, _stop, self.crew, sleep_fd, workers, os.getpid())
+            self._stop.atexit = False
+            for n in range(1, threads):
+                name = f"expertstream-compute-{n}"
+                worker = threading.Thread(target=work, args=(n,), name=name, daemon=True)
+                worker.start()
+                workers.append(worker)
 
     def spin(self, patiently: bool) -> None:
         """Spinning saves a wake-up, but takes cores from the disk's driver and a host's threads."""
         self.crew.board[SPINS] = PATIENT_SPINS if patiently else BRIEF_SPINS
 
     def close(self) -> None:
-        if not self.crew.board[STOP]:
-            self.crew.board[STOP] = 1
-            os.write(self.crew.wake_fd, bytes(self.crew.threads))
-            for worker in self._workers:
-                worker.join()
-            os.close(self.crew.wake_fd)
-            os.close(self._sleep_fd)
+        self._stop()
+
+
+def _stop(crew: Crew, sleep_fd: int, workers: list[threading.Thread], process: int) -> None:
+    if os.getpid() == process:  # a forked child shares the pipe, but has none of the threads
+        crew.board[STOP] = 1
+        os.write(crew.wake_fd, bytes(crew.threads))
+        for worker in workers:
+            worker.join()
+        os.close(crew.wake_fd)
+        os.close(sleep_fd)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 _MAX_FILE_BYTES = 128 << 20  # the largest published tokenizer.json has a quarter of that
+_MAX_SIDE_FILE_BYTES = 8 << 20  # its configs and templates; parsed, they grow thirtyfold
 # Some files, such as DeepSeek's, do not mark the tokens for roles as special.
 _LOOKS_LIKE_CONTROL = re.compile("<[|｜].+[|｜]>")
 
@@ -80,7 +81,7 @@ def read_text(path: Path) -> str | None:
     try:
         if not path.is_file():
             return None
-        _check_size(path)
+        _check_size(path, _MAX_SIDE_FILE_BYTES)
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise _damaged(path, error) from None
@@ -172,9 +173,9 @@ def _without_markers(loaded: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     return pipeline
 
 
-def _check_size(path: Path) -> None:
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise _damaged(path, f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
+def _check_size(path: Path, limit: int = _MAX_FILE_BYTES) -> None:
+    if path.stat().st_size > limit:
+        raise _damaged(path, f"it is larger than {limit >> 20} MiB")
 
 
 def _damaged(path: Path, cause: object) -> CheckpointError:

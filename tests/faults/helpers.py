@@ -30,9 +30,10 @@ def assert_nothing_held(store):
     store.table.check()
 
 
-def holdings():
+def holdings(collect=True):
     """The threads, descriptors and asynchronous-read contexts of this process."""
-    gc.collect()
+    if collect:
+        gc.collect()
     contexts = Path("/proc/self/maps").read_text().count("[aio]")
     return threading.active_count(), len(os.listdir("/proc/self/fd")), contexts
 

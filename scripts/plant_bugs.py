@@ -1,0 +1,97 @@
+"""Check that the fault tests can fail: plant one bug at a time in a scratch copy, and run them.
+
+python scripts/plant_bugs.py [NAME...]
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+DISK, MACHINE, CHANGING = "test_disk_faults.py", "test_store_machine.py", "test_changing_file.py"
+
+
+class Bug(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    tests: str = DISK
+
+
+BUGS = {
+    "pins-never-released": Bug(
+        "store/store.py", "        self.table.release(opened.step)\n", "", MACHINE
+    ),
+    "pins-released-early": Bug(
+        "store/store.py",
+        "        self._open.append(opened)\n",
+        "        self._open.append(opened)\n        self.table.release(step)\n",
+        MACHINE,
+    ),
+    "pins-kept-after-an-error": Bug("runtime/runtime.py", "self.path.recover()", "pass"),
+    "failed-fill-stays-listed": Bug(
+        "store/store.py", "self.table.failed(slot)", "self.table.filled(slot)"
+    ),
+    "cancelled-fill-stays-listed": Bug("store/table.py", "self.failed(slot)", "self.filled(slot)"),
+    "reads-outlive-recovery": Bug(
+        "store/store.py", "if self.table.loading or self.reader.pending:", "if False:"
+    ),
+    "short-read-taken-for-whole": Bug("store/reader.py", "result >= read.needed", "result > 0"),
+    "short-read-resumed-in-place": Bug("store/reader.py", "read.address += result", "pass"),
+    "end-of-file-taken-for-success": Bug(
+        "store/reader.py", "result >= read.needed", "result >= read.needed or result == 0"
+    ),
+    "zeros-of-a-bus-error-used": Bug(
+        "runtime/runtime.py", "file.check_mapping()", "pass", CHANGING
+    ),
+    "zeros-of-a-bus-error-cached": Bug(
+        "store/disks.py", "if read.file.fault_address.value", "if False", CHANGING
+    ),
+}
+
+
+def first_failure(copy, tests):
+    """The name of the first test that fails, or None."""
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no"]
+    result = subprocess.run(
+        [*command, *(f"tests/faults/{name}" for name in tests)],
+        cwd=copy,
+        env=os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    failed = re.search(r"^FAILED (\S+)", result.stdout, re.MULTILINE)
+    if result.returncode and not failed:
+        sys.exit(f"the tests did not run:\n{result.stdout}{result.stderr}")
+    return failed and failed[1]
+
+
+def main():
+    bugs, missed = {name: BUGS[name] for name in sys.argv[1:] or BUGS}, 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for name in ("expertstream", "tests"):
+            shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        if failed := first_failure(copy, sorted({bug.tests for bug in bugs.values()})):
+            sys.exit(f"{failed} fails with no bug planted")
+        for name, bug in bugs.items():
+            path = copy / "expertstream" / bug.file
+            source = path.read_text()
+            if source.count(bug.right) != 1:
+                sys.exit(f"{name}: {bug.file} no longer has {bug.right!r} exactly once")
+            path.write_text(source.replace(bug.right, bug.wrong))
+            failed = first_failure(copy, [bug.tests])
+            path.write_text(source)
+            missed += not failed
+            print(f"{name}: {f'caught by {failed}' if failed else 'MISSED'}", flush=True)
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
