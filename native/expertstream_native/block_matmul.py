@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from expertstream_native.activations import ActivationBlock
-from expertstream_native.block_matvec import add_block, add_short_group
+from expertstream_native.block_matvec import add_block, add_short_group, times_group_sums
 from expertstream_native.emit import (
     F32,
     I8,
@@ -17,7 +17,7 @@ from expertstream_native.emit import (
     Function,
     Value,
     Variable,
-    interleave,
+    transpose_halves,
     vector,
 )
 from expertstream_native.formats import BlockFormat
@@ -89,10 +89,7 @@ def _new_sum(isa: Isa, format: BlockFormat) -> Sum:
 
 def _transpose(rows: Sequence[Value]) -> list[Value]:
     """Eight vectors of eight 32-bit lanes."""
-    quarters = []
-    for four in (rows[:4], rows[4:]):
-        (a, b), (c, d) = interleave(four[0], four[1], 1), interleave(four[2], four[3], 1)
-        quarters.append([*interleave(a, c, 2), *interleave(b, d, 2)])
+    quarters = transpose_halves(rows[:4]), transpose_halves(rows[4:])
     low = [0, 1, 2, 3, 8, 9, 10, 11]
     return [
         upper.shuffle((i + half for i in low), lower)
@@ -115,7 +112,7 @@ def _pack(
     with function.loop(0, ROWS, 8) as half:
         with function.loop(0, 8) as i:
             (ahead + (half + i) * format.nbytes).prefetch(format.nbytes)
-            unpacked = format.unpack(isa, call.row(first_row + half + i) + index * format.nbytes)
+            unpacked = format.unpacked(isa, call.row(first_row + half + i) + index * format.nbytes)
             for item, value in enumerate([*unpacked.codes, unpacked.scales, unpacked.mins]):
                 if value:
                     (by_row + item * 256 + i * 32).store(value)
@@ -130,6 +127,9 @@ def _pack(
             ones = [function.constant(vector(I32, 8), 0x10001)] * 8
             scales = turned(vectors) if unpacked.scales else ones
             mins = turned(vectors + 1) if unpacked.mins else ones
+            if format.scale_pairs:
+                pairs = format.scale_pairs(blocks)
+                scales, mins = pairs.scales, pairs.mins
             for pair in range(groups // 2):
                 (to.scale_pairs + pair * LINE + half * 4).store(scales[pair])
                 (to.min_pairs + pair * LINE + half * 4).store(mins[pair])
@@ -181,11 +181,8 @@ def _multiply_long(
     groups = format.weights // format.group
 
     def times_sums(pairs: Value, x: ActivationBlock) -> Value:
-        total = function.constant(vector(I32, ROWS), 0)
-        for pair in range(groups // 2):
-            sums = (x.sums(format.group) + 4 * pair).load(I32).splat(ROWS).view(I16)
-            total = total + isa.dot_pairs((pairs + pair * LINE).load(I16, 2 * ROWS), sums)
-        return total
+        loaded = [(pairs + pair * LINE).load(I32, ROWS) for pair in range(groups // 2)]
+        return times_group_sums(isa, format, loaded, x)
 
     running = [Variable(function.constant(vector(I32, ROWS), 0)) for _ in xs]
     with function.loop(0, groups) as group:

@@ -15,7 +15,6 @@ from expertstream_native.emit import (
     I8,
     I16,
     I32,
-    I64,
     Value,
     Variable,
     concat,
@@ -23,6 +22,7 @@ from expertstream_native.emit import (
     vector,
 )
 from expertstream_native.formats import BlockFormat
+from expertstream_native.formats.description import Unpacked
 from expertstream_native.isa import PORTABLE, Isa
 from expertstream_native.matmul import Matmul
 
@@ -59,6 +59,18 @@ def add_short_group(
     return add_block(total, x.factor(), products, factors[0], mins)
 
 
+def times_group_sums(
+    isa: Isa, format: BlockFormat, pairs: Sequence[Value], x: ActivationBlock
+) -> Value:
+    """A long block's scales or mins, one row to a lane, times the activations' sums."""
+    sums = [(x.sums(format.group) + 4 * i).load(I32) for i in range(len(pairs))]
+    terms = (
+        isa.dot_pairs(pair.view(I16), two.splat(pair.lanes).view(I16))
+        for pair, two in zip(pairs, sums, strict=True)
+    )
+    return reduce(add, terms)
+
+
 def emit_matvec(module: Any, isa: Isa, format: BlockFormat) -> None:
     call = Matmul(module, "matvec")
     function = call.function
@@ -92,11 +104,15 @@ def _add_short_blocks(
 ) -> Value:
     ahead.prefetch(ROWS * format.nbytes)
 
-    def products(block: Value, _: Value) -> list[Value]:
-        pairs = zip(format.unpack(isa, block).codes, xs, strict=True)
+    def products(block: Value) -> list[Value]:
+        pairs = zip(format.unpacked(isa, block).codes, xs, strict=True)
         return [_dot(isa, format, [codes], x.codes) for codes, x in pairs]
 
-    sums = [_half_row_sums(rows) for rows in _each_row(blocks, products, isa is not PORTABLE)]
+    if isa is PORTABLE:  # a loop compiles faster
+        by_vector = [each.load() for each in _each_row(blocks, lambda block, _: products(block))]
+    else:
+        by_vector = [list(rows) for rows in zip(*map(products, blocks), strict=True)]
+    sums = [_half_row_sums(rows) for rows in by_vector]
     factors = [kind(isa, blocks).split(ROWS) for kind in (format.factor, format.min_factor) if kind]
     for group, of_group in enumerate(zip(*factors, strict=True)):
         i = group * format.group // 32
@@ -113,52 +129,83 @@ def _add_long_blocks(
     ahead: Value,
     total: Value,
 ) -> Value:
+    (x,) = xs
+    factors = format.factor(isa, blocks)
+    min_factors = format.min_factor(isa, blocks) if format.min_factor else None
+    prepared = _each_row(blocks, lambda block, _: format.prepare(block))
+    if format.scale_pairs:
+        pairs = format.scale_pairs(blocks)
+        halves = [pair.view(I16)[side::2] for pair in pairs.scales for side in range(2)]
+        by_group = concat([_multiplier(isa, format, half) for half in halves]).in_memory()
+        min_sums = times_group_sums(isa, format, pairs.mins, x)
+        for value in (factors, min_factors, min_sums):  # so that the headers need not be kept
+            isa.settle(value or factors)
+
     def products(block: Value, row: Value) -> list[Value]:
         (ahead + row * format.nbytes).prefetch(format.nbytes)
-        return _long_products(isa, format, block, xs[0])
+        unpacked = format.unpack(isa, block, *(each.of_row(row) for each in prepared))
+        if not format.scale_pairs:
+            return _long_products(isa, format, unpacked, x)
+        multipliers = [(by_group + row * 4 + 32 * i).load(I32).splat(8) for i in range(8)]
+        return [_scaled_dot(isa, format, unpacked.codes, x, multipliers)]
 
-    sums = [add(*_half_row_sums(rows)) for rows in _each_row(blocks, products, unroll=False)]
-    mins = (sums[1], format.min_factor(isa, blocks)) if format.min_factor else ()
-    return add_block(total, xs[0].factor(), sums[0], format.factor(isa, blocks), mins)
+    sums = [add(*_half_row_sums(each.load())) for each in _each_row(blocks, products)]
+    mins = (min_sums if format.scale_pairs else sums[1], min_factors) if min_factors else ()
+    return add_block(total, x.factor(), sums[0], factors, mins)
 
 
-def _each_row(
-    blocks: list[Value], compute: Callable[[Value, Value], list[Value]], unroll: bool
-) -> list[list[Value]]:
-    """For each of the 8-lane vectors that `compute(block, row)` gives, its value in every row."""
-    function = blocks[0].function
-    if unroll:
-        rows = [compute(block, function.constant(I64, i)) for i, block in enumerate(blocks)]
-        return [list(kind) for kind in zip(*rows, strict=True)]
-    with function.loop(0, ROWS) as row:
+class _ByRow:
+    """One vector for each row, on the stack."""
+
+    def __init__(self, row: Value, value: Value) -> None:
+        self._nbytes = value.view(I8).lanes
+        self._place, self._alias = row.function.aliased_stack(ROWS * self._nbytes)
+        (self._place + row * self._nbytes).store(value)
+
+    def of_row(self, row: Value) -> Value:
+        return self._alias + row * self._nbytes
+
+    def load(self) -> list[Value]:
+        return [(self._place + i * self._nbytes).load(I32, 8) for i in range(ROWS)]
+
+
+def _each_row(blocks: list[Value], compute: Callable[[Value, Value], list[Value]]) -> list[_ByRow]:
+    """A loop that keeps the vectors which `compute(block, row)` gives."""
+    with blocks[0].function.loop(0, ROWS) as row:
         # Rows are evenly spaced, except that the last may repeat.
         offset = (blocks[1].distance(blocks[0]) * row).minimum(blocks[-1].distance(blocks[0]))
-        results = compute(blocks[0] + offset, row)
-        places = [function.stack(ROWS * 32) for _ in results]
-        for place, result in zip(places, results, strict=True):
-            (place + row * 32).store(result)
-    return [[(place + i * 32).load(I32, 8) for i in range(ROWS)] for place in places]
+        kept = [_ByRow(row, value) for value in compute(blocks[0] + offset, row)]
+    return kept
+
+
+def _multiplier(isa: Isa, format: BlockFormat, scales: Value) -> Value:
+    return isa.sum(format.largest_code, format.signed, terms=1).multiplier(scales)
 
 
 def _dot(
-    isa: Isa, format: BlockFormat, codes: list[Value], x: Value, scales: Value | None = None
+    isa: Isa, format: BlockFormat, codes: list[Value], x: Value, multiplier: Value | None = None
 ) -> Value:
     total = isa.sum(format.largest_code, format.signed, terms=len(codes))
     for i, each in enumerate(codes):
-        total.add(each, (x + 32 * i).load(I8, 32), scales and total.multiplier(scales))
+        total.add(each, (x + 32 * i).load(I8, 32), multiplier)
     return total.total()
 
 
-def _long_products(isa: Isa, format: BlockFormat, block: Value, x: ActivationBlock) -> list[Value]:
+def _scaled_dot(
+    isa: Isa, format: BlockFormat, codes: list[Value], x: ActivationBlock, multipliers: list[Value]
+) -> Value:
+    return reduce(
+        add, (_dot(isa, format, [codes[i]], x.codes + 32 * i, multipliers[i]) for i in range(8))
+    )
+
+
+def _long_products(
+    isa: Isa, format: BlockFormat, unpacked: Unpacked, x: ActivationBlock
+) -> list[Value]:
     """Eight lanes that add up to a block's integer product; then the same for its mins, if any."""
-    unpacked = format.unpack(isa, block)
     if unpacked.scales:
-        scales = _spread(isa, unpacked.scales)
-        terms = (
-            _dot(isa, format, [codes], x.codes + 32 * i, scales[i])
-            for i, codes in enumerate(unpacked.codes)
-        )
-        products = reduce(add, terms)
+        multipliers = [_multiplier(isa, format, each) for each in _spread(isa, unpacked.scales)]
+        products = _scaled_dot(isa, format, unpacked.codes, x, multipliers)
     else:
         products = _dot(isa, format, unpacked.codes, x.codes)
 
@@ -176,10 +223,9 @@ def _long_products(isa: Isa, format: BlockFormat, block: Value, x: ActivationBlo
 def _spread(isa: Isa, scales: Value) -> list[Value]:
     """For each vector of codes, the scale of each of its eight 32-bit lanes."""
     # Each half of a register gets the scales that it needs, so no later shuffle crosses over.
-    per_half = isa.pin(
-        concat([scales[0::2], scales[1::2]]) if scales.lanes == 16 else scales.tile(2)
-    )
-    return [per_half.shuffle([i] * 4 + [8 + i] * 4) for i in range(8)]
+    halves = [scales[0::2], scales[1::2]] if scales.lanes == 16 else [scales, scales]
+    both = isa.pin(concat(halves))
+    return [both.shuffle([i] * 4 + [8 + i] * 4) for i in range(8)]
 
 
 def _half_row_sums(rows: Sequence[Value]) -> tuple[Value, Value]:

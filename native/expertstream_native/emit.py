@@ -219,6 +219,12 @@ def interleave(first: Value, second: Value, run: int) -> tuple[Value, Value]:
     return first.shuffle(low, second), first.shuffle((i + 2 for i in low), second)
 
 
+def transpose_halves(four: Sequence[Value]) -> list[Value]:
+    """Of four 8-lane vectors: the low halves transposed as a square, and the high halves too."""
+    (a, b), (c, d) = interleave(four[0], four[1], 1), interleave(four[2], four[3], 1)
+    return [*interleave(a, c, 2), *interleave(b, d, 2)]
+
+
 def half_sums(four: Sequence[Value]) -> Value:
     """Of four 8-lane vectors: the sums of their low halves, then of their high halves."""
 

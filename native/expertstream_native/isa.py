@@ -112,7 +112,7 @@ class Isa:
         return value
 
     def settle(self, value: Value) -> None:
-        """Finish this value now. LLVM would regroup a tile's sums until they leave the registers."""
+        """Finish this value now, or LLVM regroups a tile's sums until they spill."""
 
     def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
         """Add four neighbouring products to each lane. Unsigned codes are below 128."""
@@ -187,14 +187,17 @@ class AvxVnni(Avx2):
         # For one term, AVX2's widening applies the scale for free; a 32-bit multiply is slower.
         return (PairSum if terms == 1 else Sum)(self, largest_code, signed)
 
-    def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
-        def operation(*registers: Value) -> Value:
-            name = f"llvm.x86.avx512.vpdpbusd.{registers[0].lanes * 32}"
-            return total.function.call(name, registers[0].type, *registers)
+    def settle(self, value: Value) -> None:
+        """A chain of dot instructions cannot be regrouped."""
 
+    def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
         if signed:
             codes, activations = _move_sign(codes, activations)
-        return _in_registers(self.register_bytes, operation, total, codes, activations)
+        return _in_registers(self.register_bytes, self.dot_instruction, total, codes, activations)
+
+    def dot_instruction(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}"
+        return total.function.call(name, total.type, total, unsigned, signed)
 
 
 class Avx512Vnni(AvxVnni):

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import llvmlite
@@ -38,7 +38,17 @@ def host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them everywhere; the processor's name implies them
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return with_arm_features(target, Path("/proc/cpuinfo"))
+
+
+def with_arm_features(target: Target, cpuinfo: Path) -> Target:
+    """LLVM may leave out the dot product. All Apple silicon has it, and Linux says who does."""
+    if not target.triple.startswith(("arm64", "aarch64")):
+        return target
+    if "apple" in target.triple or (cpuinfo.exists() and "asimddp" in cpuinfo.read_text().split()):
+        return replace(target, features=f"{target.features},+neon,+dotprod".lstrip(","))
+    return target
 
 
 def compile_module(module: llvm.ModuleRef, target: Target, level: int = 2) -> bytes:

@@ -1,6 +1,8 @@
 """Run freshly built code and the portable code on the same random data, and compare."""
 
 import ctypes
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -8,10 +10,11 @@ from expertstream_native import activations
 from expertstream_native.attention import PAGE
 from expertstream_native.build import SHARED
 from expertstream_native.formats import FORMATS
-from expertstream_native.isa import Isa
+from expertstream_native.isa import PORTABLE, Isa
 from expertstream_native.objects import Library
 
 ROWS, COLUMNS, TOKENS = 19, 768, 11  # odd enough to reach every kernel's partial tiles
+Run = Callable[..., None]  # calls a routine, given its name and its arguments
 
 
 class MismatchError(Exception):
@@ -24,15 +27,20 @@ def call(library: Library, symbol: str, *arguments: int | np.ndarray) -> None:
 
 
 def check(name: str, isa: Isa, tuned: Library, portable: Library, shared: Library) -> None:
-    found, expected = (
-        _shared_results(library)
-        if name == SHARED
-        else _format_results(name, library, portable, shared)
-        for library in (tuned, portable)
-    )
+    found = results(name, isa, partial(call, tuned), portable, shared)
+    expected = results(name, PORTABLE, partial(call, portable), portable, shared)
     for routine, result in found.items():
         if not np.array_equal(result, expected[routine]):
             raise MismatchError(f"the {isa.name} kernel {routine} for {name} failed its self-check")
+
+
+def results(
+    name: str, isa: Isa, run: Run, portable: Library, shared: Library
+) -> dict[str, np.ndarray]:
+    """What each routine gives for fixed inputs, which the two portable libraries help to make."""
+    if name == SHARED:
+        return _shared_results(run)
+    return _format_results(name, isa, run, portable, shared)
 
 
 def random_weights(name: str, rows: int, columns: int, portable: Library) -> np.ndarray:
@@ -51,7 +59,7 @@ def random_weights(name: str, rows: int, columns: int, portable: Library) -> np.
 
 
 def _format_results(
-    name: str, library: Library, portable: Library, shared: Library
+    name: str, isa: Isa, run: Run, portable: Library, shared: Library
 ) -> dict[str, np.ndarray]:
     block, weights = FORMATS[name].input_block, random_weights(name, ROWS, COLUMNS, portable)
     inputs = floats = np.random.default_rng(1).standard_normal((TOKENS, COLUMNS), np.float32)
@@ -60,26 +68,26 @@ def _format_results(
         for source, row in zip(floats, inputs, strict=True):
             call(shared, f"quantize_{block}", source, row, COLUMNS)
     results = {"dequantize": np.zeros(ROWS * COLUMNS, np.float32)}
-    call(library, "dequantize", weights, results["dequantize"], ROWS * COLUMNS)
+    run("dequantize", weights, results["dequantize"], ROWS * COLUMNS)
     index = np.arange(TOKENS, dtype=np.int32)
     for routine in ("matvec", "matmul"):
         out = results[routine] = np.zeros((TOKENS, ROWS), np.float32)
         matrix = weights, weights.strides[0], ROWS, COLUMNS
-        symbol = routine if library.address(routine) else "matvec"
-        call(library, symbol, *matrix, inputs, inputs.strides[0], index, TOKENS, out, ROWS * 4)
+        symbol = routine if block > 1 and isa.token_tile else "matvec"
+        run(symbol, *matrix, inputs, inputs.strides[0], index, TOKENS, out, ROWS * 4)
     return results
 
 
-def _shared_results(library: Library) -> dict[str, np.ndarray]:
+def _shared_results(run: Run) -> dict[str, np.ndarray]:
     floats = np.random.default_rng(2).standard_normal((PAGE, PAGE), np.float32)
     results: dict[str, np.ndarray] = {}
     for block in (32, 256):
         row = results[f"quantize_{block}"] = np.zeros(activations.row_bytes(block, 512), np.uint8)
-        call(library, f"quantize_{block}", floats, row, 512)
+        run(f"quantize_{block}", floats, row, 512)
     halves = results["to_halves"] = np.zeros((PAGE, PAGE), np.float16)
-    call(library, "to_halves", floats, halves, floats.size - 3)
+    run("to_halves", floats, halves, floats.size - 3)
     out = results["add_values"] = np.zeros((6, PAGE), np.float32)
-    call(library, "add_values", floats, 5, halves, PAGE * 2, PAGE - 1, out, PAGE, 0, 0)
+    run("add_values", floats, 5, halves, PAGE * 2, PAGE - 1, out, PAGE, 0, 0)
     results["softmax_page"] = floats
-    call(library, "softmax_page", floats, 3, 50, np.array([-1, 1], np.float32), out, PAGE)
+    run("softmax_page", floats, 3, 50, np.array([-1, 1], np.float32), out, PAGE)
     return results

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from expertstream_native.formats import FORMATS
@@ -9,6 +11,14 @@ from tests.tiny import dequantized, random_weights, relative_errors
 every_kernel = pytest.mark.parametrize(
     ("type", "isa"), [(type, isa) for type in FORMATS for isa in available_isas()]
 )
+
+
+@functools.cache
+def ragged_problem(type):
+    """Sizes that fill no tile. Drawing the weights is slow, so instruction sets share them."""
+    rng = np.random.default_rng(1)
+    columns = {1: 203, 256: 1280}.get(FORMATS[type].weights, 2880)
+    return random_weights(rng, type, 37, columns), on_the_8_bit_grid(rng, 203, columns)
 
 
 def product(tape, x, type, packed):
@@ -24,19 +34,28 @@ def on_the_8_bit_grid(rng, tokens, columns):
     return x / 64
 
 
+def any_blocks(rng, type, count):
+    """Random bytes, so with subnormal, huge and non-finite factors too; and each byte repeated."""
+    blocks = rng.integers(0, 256, (count, FORMATS[type].nbytes), np.uint8)
+    blocks[:256] = np.arange(256, dtype=np.uint8)[:, None]
+    return blocks
+
+
 @every_kernel
 def test_weights_unpack_as_the_gguf_package_says(type, isa):
-    packed = random_weights(np.random.default_rng(0), type, 40, 512)
-    out = np.empty((40, 512), np.float32)
+    packed = any_blocks(np.random.default_rng(0), type, 1024)
+    out = np.empty((1024, FORMATS[type].weights), np.float32)
     Native(isa).dequantize(type, packed, out)
-    np.testing.assert_allclose(out, dequantized(packed, type), rtol=1e-6, atol=1e-7)
+    with np.errstate(all="ignore"):
+        expected = dequantized(packed, type)
+    finite = np.isfinite(expected)
+    assert np.array_equal(np.isfinite(out), finite)
+    assert np.array_equal(out[finite], expected[finite])
 
 
 @every_kernel
 def test_products_match_float64_and_do_not_depend_on_the_batch(new_tape, type, isa):
-    rng = np.random.default_rng(1)
-    columns = {1: 203, 256: 1280}.get(FORMATS[type].weights, 2880)
-    packed, x = random_weights(rng, type, 37, columns), on_the_8_bit_grid(rng, 203, columns)
+    packed, x = ragged_problem(type)
     together = product(new_tape(isa), x, type, packed)
     assert relative_errors(together, x @ dequantized(packed, type).T).max() < 1e-5
     for tokens in (1, 2, 5):
@@ -58,15 +77,18 @@ def test_activations_are_rounded_to_the_nearest_of_255_levels(new_tape, type):
     assert relative_errors(y[1:], rounded @ dequantized(packed, type).T).max() < 1e-5
 
 
-@pytest.mark.parametrize("type", ["Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("type", [type for type in FORMATS if FORMATS[type].weights > 1])
 def test_the_largest_codes_do_not_overflow(new_tape, type):
-    packed = random_weights(np.random.default_rng(3), type, 16, 256)
-    codes = {"Q8_0": slice(2, 34), "Q4_K": slice(4, 144), "Q6_K": slice(0, 192)}[type]
-    packed.reshape(-1, FORMATS[type].nbytes)[:, codes] = 0x80 if type == "Q8_0" else 0xFF
+    """Each row repeats one byte, and meets inputs that are all at one end of their range."""
+    blocks = any_blocks(np.random.default_rng(3), type, 256)
+    with np.errstate(all="ignore"):
+        largest = np.abs(dequantized(blocks, type)).max(axis=1)
+    packed = np.tile(blocks[(largest > 1e-20) & (largest < 1e20)], 256 // FORMATS[type].weights)
+    weights = dequantized(packed, type)
     x = np.repeat(np.float32([[1], [-1], [1], [-1]]), 256, axis=1)
     for tokens in (2, 4):
-        y = product(new_tape(), x[:tokens], type, packed)
-        assert relative_errors(y, x[:tokens] @ dequantized(packed, type).T).max() < 1e-5
+        errors = np.abs(product(new_tape(), x[:tokens], type, packed) - x[:tokens] @ weights.T)
+        assert (errors < 1e-5 * np.abs(weights).sum(axis=1)).all()
 
 
 @pytest.mark.parametrize("type", ["Q8_0", "Q4_K"])

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from expertstream_native.emit import I16, Value, gather
 from expertstream_native.isa import Isa
 
-Unpack = Callable[[Isa, Value], "Unpacked"]
-# Pointers to blocks -> a float32 for each. If they have several: all their first, all their second.
+Unpack = Callable[..., "Unpacked"]  # (isa, pointer to a block, pointers to what was prepared)
+Prepare = Callable[[Value], list[Value]]
+# Pointers to eight blocks -> a float32 for each. With several: all their first, and so on.
 Factors = Callable[[Isa, Sequence[Value]], Value]
 
 
@@ -16,6 +17,14 @@ class Unpacked:
     codes: list[Value]  # in order, 32 bytes to a vector
     scales: Value | None = None  # int16, one per group; 1 if absent
     mins: Value | None = None  # the same
+
+
+@dataclass(frozen=True)
+class ScalePairs:
+    """For each two groups, a vector with one block to a 32-bit lane and two int16 in the lane."""
+
+    scales: list[Value]
+    mins: list[Value]
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,14 @@ class BlockFormat:
     offset: int = 0
     group: int = 32  # weights that share a scale and a min: 16 or 32
     min_factor: Factors | None = None
+    # Two ways to decode faster. The first unpacks the scales and mins of eight blocks at once, in
+    # place of `unpack`. The second computes vectors that `unpack` reads from memory, such as
+    # indices, early enough that it need not wait for them.
+    scale_pairs: Callable[[Sequence[Value]], ScalePairs] | None = None
+    prepare: Prepare = lambda block: []
+
+    def unpacked(self, isa: Isa, block: Value) -> Unpacked:
+        return self.unpack(isa, block, *(each.in_memory() for each in self.prepare(block)))
 
     @property
     def input_block(self) -> int:

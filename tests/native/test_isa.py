@@ -1,0 +1,69 @@
+import functools
+
+import llvmlite.binding as llvm
+import pytest
+from expertstream_native.build import SHARED, build
+from expertstream_native.isa import ISAS, PORTABLE
+from expertstream_native.objects import Library, Target, host, with_arm_features
+from expertstream_native.self_check import check
+
+from tests.native.targets import ARM, TARGETS, X86, with_dot_written_out
+
+
+@pytest.fixture
+def assembly(monkeypatch):
+    """Builds give text instead of object code."""
+    monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
+    return lambda name, isa, machine: build(name, ISAS[isa], TARGETS[machine])
+
+
+@pytest.mark.parametrize(
+    ("isa", "type", "expected"),
+    [
+        ("avxvnni", "Q4_K", ["{vex}\tvpdpbusd"]),
+        ("avx512vnni", "Q8_0", ["vpdpbusd\t%zmm"]),
+        ("neon", "MXFP4", ["sdot", "tbl"]),
+        ("neon", SHARED, ["fcvtn"]),
+    ],
+)
+def test_other_processors_get_their_own_instructions(assembly, isa, type, expected):
+    text = assembly(type, isa, isa)
+    assert [instruction for instruction in expected if instruction not in text] == []
+
+
+def test_portable_code_needs_no_avx_and_no_helper_for_halves(assembly):
+    text = assembly("Q4_0", "portable", "nehalem")
+    assert "cvtdq2ps" in text
+    assert [word for word in ("ymm", "fmadd", "cvtph", "hfsf") if word in text] == []
+
+
+@pytest.mark.skipif(not ISAS["avx2"].runs_on(host()), reason="needs AVX2")
+@pytest.mark.parametrize(("isa", "type"), [("avxvnni", "Q6_K"), ("avx512vnni", "IQ4_NL")])
+def test_vnni_kernels_agree_with_the_portable_ones(isa, type):
+    written_out = with_dot_written_out(isa)
+    tuned = Library(build(type, written_out, host()))
+    check(type, written_out, tuned, _portable(type), _portable(SHARED))
+
+
+@functools.cache
+def _portable(name):
+    return Library(build(name, PORTABLE, host()))
+
+
+@pytest.mark.parametrize(
+    ("target", "cpuinfo", "best"),
+    [
+        (Target("arm64-apple-darwin24.0.0", "apple-m1", ""), None, "neon"),
+        (Target(ARM, "neoverse-n1", "+neon,+crc"), "Features : fp asimd asimddp", "neon"),
+        (Target(ARM, "cortex-a72", "+neon,+crc"), "Features : fp asimd crc32", "portable"),
+        (Target("x86_64-apple-darwin24.0.0", "nehalem", "+sse4.2,-avx2"), None, "portable"),
+        (Target(X86, "haswell", "+avx2,+fma,-f16c"), None, "portable"),
+        (TARGETS["avxvnni"], None, "avxvnni"),
+        (TARGETS["avx512vnni"], None, "avx512vnni"),
+    ],
+)
+def test_the_best_instruction_set_is_found(tmp_path, target, cpuinfo, best):
+    if cpuinfo:
+        (tmp_path / "cpuinfo").write_text(cpuinfo)
+    target = with_arm_features(target, tmp_path / "cpuinfo")
+    assert next(name for name, isa in ISAS.items() if isa.runs_on(target)) == best
