@@ -20,7 +20,7 @@ class Path(ABC):
 
     name: str
     looks_ahead = False  # whether the next decoded token should guess each layer's experts early
-    listener: Callable[[int, I32x2], None] | None = None  # told of each layer's routing
+    listener: Callable[[Tape, int, I32x2], None] | None = None  # records a look at the routing
 
     def __init__(self, layers: Mapping[int, LayerTowers], activation: Activation) -> None:
         self.layers, self.activation = layers, activation
@@ -34,8 +34,8 @@ class Path(ABC):
         """Record a layer's experts. What is recorded before `Finish` runs while they load."""
         job = Job(tape, self.layers[layer], self.activation, self._slices(layer), x, ids)
         self._record_start(tape, layer, job)
-        if listener := self.listener:
-            tape.add_python(lambda: listener(layer, ids))
+        if self.listener:
+            self.listener(tape, layer, ids)
 
         def finish(weights: F32x2) -> F32x2:
             self._record_compute(tape, layer, job)

@@ -7,7 +7,8 @@ import numpy as np
 
 from expertstream.checkpoint import LayerTowers, tower_files
 from expertstream.errors import InputError
-from expertstream.kernels.jit import F64x2, I32x2
+from expertstream.kernels.jit import F64x2, I32x2, I64x1, kernel
+from expertstream.kernels.tape import Tape
 from expertstream.notices import warn
 from expertstream.routing.profile import Profile, ProfileError, read_profile, write_profile
 from expertstream.routing.trace_format import TraceWriter
@@ -18,6 +19,21 @@ from expertstream.store.store import Store
 from expertstream.store.table import new_usage
 
 _SAMPLE_BYTES = 4096
+_JOTTED_K = 64
+
+
+@kernel
+def _jot(layer: int, ids: I32x2, rows: I32x2, count: I64x1) -> int:
+    """Note one token's routing as (layer, k, ids...), to be written out when the pass ends.
+
+    Leaving compiled code at every layer instead would cost a small model 3% of its speed.
+    """
+    if count[0] < len(rows):
+        rows[count[0], 0], rows[count[0], 1] = layer, ids.shape[1]
+        for rank in range(ids.shape[1]):
+            rows[count[0], 2 + rank] = ids[0, rank]
+        count[0] += 1
+    return 0
 
 
 class Journal:
@@ -34,6 +50,8 @@ class Journal:
         self._end, self._last_layer = 0, len(needs.layers)  # the position after this batch
         self._prompt, self._may_continue = True, False
         self._decode = np.zeros(3)  # nanoseconds in all, those spent waiting, and bytes read
+        self._jotted = np.zeros((len(needs.layers), 2 + _JOTTED_K), np.int32)
+        self._jots = np.zeros(1, np.int64)
         self._decoded = 0  # batches: one per layer and token
         self._before, self._fixed_bytes, self._digest = (0, 0), 0, ""
         if path := settings.profile:
@@ -50,7 +68,7 @@ class Journal:
         return self._profile.rates if self._profile else None
 
     def open(self, plan: Plan, store: Store | None) -> bool:
-        """Returns whether `routed` must be called. A store counts for the profile by itself."""
+        """Returns whether the path must call `listen`. A store counts for the profile by itself."""
         self._store, self._fixed_bytes = store, plan.fixed_bytes
         if store:
             self._usage = store.table.usage
@@ -59,7 +77,10 @@ class Journal:
             policy = PolicyOptions.of(self._settings)
             self._writer = TraceWriter(path, self._name, *shape, policy, bool(self._profile))
             self.resized()
-        return bool(self._writer or (self._settings.profile and not store))
+        listens = bool(self._writer or (self._settings.profile and not store))
+        if listens:
+            _jot.bind(0, self._jotted, self._jotted, self._jots)  # compiles now, not in a request
+        return listens
 
     def resized(self) -> None:
         if self._writer and self._store:
@@ -72,6 +93,7 @@ class Journal:
             self._writer.request()
 
     def begin_pass(self, prompt: bool) -> None:
+        self._jots[0] = 0  # what a failed pass left
         if prompt and not self._may_continue:  # nobody said so, but a prompt after decoding is one
             self.begin_request()
         self._prompt = self._may_continue = prompt
@@ -79,14 +101,34 @@ class Journal:
             self._before = self._store.waited_ns, self._store.table.counters.bytes
 
     def end_pass(self, nanoseconds: int) -> None:
+        self._write_jotted()
         if self._writer and not self._prompt:
             self._decode[0] += nanoseconds
             if store := self._store:
                 self._decode[1] += store.waited_ns - self._before[0]
                 self._decode[2] += store.table.counters.bytes - self._before[1]
 
-    def routed(self, number: int, ids: I32x2) -> None:
-        layer, tokens, store = self._index[number], len(ids), self._store
+    def listen(self, tape: Tape, number: int, ids: I32x2) -> None:
+        """Add a step to the tape that brings a layer's routing here."""
+        layer = self._index[number]
+
+        def write() -> None:
+            self._write_jotted()
+            self._write(layer, ids)
+
+        if len(ids) == 1 and ids.size <= _JOTTED_K:
+            tape.add(_jot.bind(layer, ids, self._jotted, self._jots))
+        else:
+            tape.add_python(write)
+
+    def _write_jotted(self) -> None:
+        if count := int(self._jots[0]):
+            self._jots[0] = 0
+            for row, (layer, k) in enumerate(self._jotted[:count, :2].tolist()):
+                self._write(layer, self._jotted[row : row + 1, 2 : 2 + k])
+
+    def _write(self, layer: int, ids: I32x2) -> None:
+        tokens, store = len(ids), self._store
         if self._writer:
             wave, depth = (ids.shape[1], 1) if store else (0, 0)
             if store and tokens > 1:
