@@ -111,7 +111,7 @@ class Experts(Handle):
     def _run(self, layer: int, inputs: list[np.ndarray], prompt: bool) -> F32x2:
         if len(inputs[0]) > 1:
             tape, y = self._record(layer, *inputs)
-            self._runtime.run(lambda: tape, prompt)
+            self._play(layer, tape, inputs, prompt)
             tape.erase()
             return y
         # Copying one token into a recorded pass costs less than recording another.
@@ -122,8 +122,12 @@ class Experts(Handle):
         tape, places, y = self._one_token[layer]
         for place, array in zip(places, inputs, strict=True):
             place[:] = array
-        self._runtime.run(lambda: tape, prompt)
+        self._play(layer, tape, inputs, prompt)
         return y
+
+    def _play(self, layer: int, tape: Tape, inputs: list[np.ndarray], prompt: bool) -> None:
+        """Each call is a pass of its own: we know nothing of the caller's."""
+        self._runtime.run(lambda: tape, prompt)
 
     def _checked(
         self, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike

@@ -46,7 +46,6 @@ class Runtime:
     needs: Needs
     plan: Plan
     scratch: Region
-    runs_per_pass = 1  # more where a host's forward pass runs each layer's experts apart
     journal: Journal
     warmer: Warmer | None = None
     _busy = False  # in a pass, which can reach a progress function or a signal handler
@@ -155,19 +154,31 @@ class Runtime:
             self.journal.begin_request()
 
     def run(
-        self, choose: Callable[[], Tape], prompt: bool, progress: Progress | None = None
+        self,
+        choose: Callable[[], Tape],
+        prompt: bool,
+        progress: Progress | None = None,
+        *,
+        begins: bool = True,
+        ends: bool = True,
     ) -> None:
-        """Run one pass. `choose` gives its tape, once the path knows whether it looks ahead."""
+        """Run one pass. `choose` gives its tape, once the path knows whether it looks ahead.
+
+        A host that runs a pass layer by layer says which run `begins` it and which `ends` it.
+        """
         start = time.perf_counter_ns()
-        self._check_files()
+        if begins:
+            self._check_files()
         if self._unsound or any(file.fault_address.value for file in self._files):
             self._recover()
         try:
             self._busy = self._unsound = True
             self.journal.begin_pass(prompt)
-            self.path.begin_pass(prompt)
+            if begins:
+                self.path.begin_pass(prompt)
             choose().run(progress)
-            self.path.end_pass()
+            if ends:
+                self.path.end_pass()
             for file in self._files:
                 file.check_mapping()
             self._unsound = False
@@ -177,12 +188,13 @@ class Runtime:
         finally:
             self._busy = False
             self._busy_ns += time.perf_counter_ns() - start
-        self._check_files()  # a result that may mix two versions of the file is never given out
-        self.passes += 1
+        if ends:  # a result that may mix two versions of the file is never given out
+            self._check_files()
+        self.passes += ends
         self.journal.end_pass(time.perf_counter_ns() - start)
         if self.store:
-            every = self.settings.stats_every * self.runs_per_pass
-            if every and self.passes % every == 0:
+            every = self.settings.stats_every
+            if ends and every and self.passes % every == 0:
                 notice(self.stats.line())
             if shortfall := self._pressure.shortfall():
                 self._give_back(self.store, shortfall)

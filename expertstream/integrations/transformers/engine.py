@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from expertstream.checkpoint import Checkpoint, open_checkpoint
 from expertstream.errors import CheckpointError
 from expertstream.integrations.transformers.loading import load_model
+from expertstream.integrations.transformers.widening import WidenedProducts
 from expertstream.model import Model
 from expertstream.runtime.backend import PromptProgress
 from expertstream.settings import Settings, resolve
@@ -37,8 +38,14 @@ class TorchEngine:
         self.runtime = self._model.expertstream.runtime
         self.context: int = self.runtime.plan.context
         self.vocabulary_size: int = self._model.get_input_embeddings().weight.shape[0]
-        keeps = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if keeps else {})
+        arguments = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
+        keeps = "logits_to_keep" in arguments
+        self._options: dict[str, Any] = {"use_cache": True} | (
+            {"logits_to_keep": 1} if keeps else {}
+        )
+        # transformers' first-generation Mamba forgets its state when given several tokens at once.
+        self._resumes = not hasattr(self._model.config.get_text_config(), "mamba_dt_rank")
         self._cache: Any = None
         self._held: list[int] = []  # the tokens in the cache
 
@@ -48,6 +55,8 @@ class TorchEngine:
         tokens = [*before, *new]
         self._rewind(tokens)
         new, batch = tokens[len(self._held) :], self.runtime.plan.batch
+        if len(new) > 1 and not self._resumes:
+            self._cache, self._held, new, batch = None, [], tokens, len(tokens)
         if progress:
             progress(0, len(new))
         for done in range(0, len(new), batch):
@@ -82,9 +91,11 @@ class TorchEngine:
         # A pass that fails or is cancelled leaves the cache with layers of unequal length.
         cache, held, self._cache, self._held = self._cache, self._held, None, []
         self._model.expertstream.on_layer = report
+        widen = WidenedProducts.pays(self._model.dtype, len(tokens))
         try:
-            with torch.no_grad():
-                output = self._model(torch.tensor([tokens]), past_key_values=cache, **self._options)
+            with torch.no_grad(), WidenedProducts() if widen else nullcontext():
+                options = self._options | {self._cache_name: cache}
+                output = self._model(input_ids=torch.tensor([tokens]), **options)
         finally:
             self._model.expertstream.on_layer = None
         logits = output.logits[0, -1].float()
@@ -93,7 +104,7 @@ class TorchEngine:
                 f"{self.checkpoint.name} gave values that are not finite. "
                 "Its weights are probably damaged: download it again."
             )
-        self._cache, self._held = output.past_key_values, [*held, *tokens]
+        self._cache, self._held = getattr(output, self._cache_name), [*held, *tokens]
         return logits.numpy()
 
 

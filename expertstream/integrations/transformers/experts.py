@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from expertstream import system
@@ -15,15 +17,19 @@ from expertstream.checkpoint import Checkpoint, LayerTowers
 from expertstream.errors import InputError
 from expertstream.experts import Experts
 from expertstream.integrations.transformers.activations import activation_of, norm_of
+from expertstream.integrations.transformers.guessing import find_guesser
 from expertstream.integrations.transformers.towers import with_biases
 from expertstream.kernels.activation import Activation
 from expertstream.kernels.borrowed import BorrowedTeam
+from expertstream.kernels.tape import Tape
 from expertstream.moe.hosted import HostedTowers
+from expertstream.moe.streamed import Streamed
 from expertstream.runtime.plan import DEFAULT_CONTEXT, Needs
 from expertstream.settings import Settings
 
 NO_TRAINING = "a model with streamed experts cannot be trained: they have no gradients"
 TORCH_BYTES = 96 << 20  # code and buffers that torch first touches in a forward pass
+_CALLERS_CONTEXT = 2048  # no limit: a longer cache makes the store shrink when memory runs short
 _ACTIVATIONS_PER_TOKEN = 16  # vectors of the model's width, in float32, that a layer has at once
 
 
@@ -38,9 +44,12 @@ class TorchExperts(Experts):
         towers: Mapping[str, LayerTowers],
         checkpoint: Checkpoint,
         settings: Settings,
-        text_bytes: int,
+        text_bytes: int | None,
     ) -> None:
-        """`towers` go by the path of their module. The dense weights have been loaded."""
+        """`towers` go by the path of their module. The dense weights have been loaded.
+
+        `text_bytes` is for our tokenizer, and None where the caller drives the model.
+        """
         self._config = model.config.get_text_config().to_dict()
         self._itemsize, self._text_bytes = model.dtype.itemsize, text_bytes
         numbers = dict(zip(_layer_numbers(list(towers)), towers, strict=True))
@@ -51,9 +60,15 @@ class TorchExperts(Experts):
             activation = activation_of(module, layer.hidden, model.dtype)
             norm = norm_of(module, model.dtype)
             layers[number] = HostedTowers(**vars(layer), activation=activation, norm=norm)
+        self._first, self._last = next(iter(numbers)), next(reversed(numbers))
+        self._guessers = {  # by the layer that makes the guess
+            before: (index, guesser)
+            for index, (before, number) in enumerate(itertools.pairwise(numbers), 1)
+            if layers[before].width == layers[number].width
+            and (guesser := find_guesser(model, numbers[before], numbers[number], layers[number]))
+        }
         super().__init__(layers, Activation(), settings, checkpoint.files)
         self.runtime = self._runtime
-        self.runtime.runs_per_pass = len(layers)
         self._team: BorrowedTeam | None = None
         with contextlib.suppress(AttributeError):  # a torch without OpenMP leaves us our own pool
             self._team = BorrowedTeam(self.runtime.processor.pool, ctypes.CDLL(torch._C.__file__))
@@ -62,12 +77,27 @@ class TorchExperts(Experts):
             model.get_submodule(path).forward = forward
 
     def _needs(self, guest: Needs) -> Needs:
+        context = self._config.get("max_position_embeddings") or DEFAULT_CONTEXT
+        if self._text_bytes is None and not self._runtime.settings.context:
+            context = min(context, _CALLERS_CONTEXT)
+        per_token = _ACTIVATIONS_PER_TOKEN * 4 * self._config.get("hidden_size", 0)  # torch's
         return replace(
             guest,
-            text_bytes=self._text_bytes + TORCH_BYTES,
+            scratch_bytes=lambda batch: guest.scratch_bytes(batch) + batch * per_token,
+            text_bytes=(self._text_bytes or 0) + TORCH_BYTES,
             cache_bytes=functools.partial(_cache_bytes, self._config, self._itemsize),
-            trained_context=self._config.get("max_position_embeddings") or DEFAULT_CONTEXT,
+            trained_context=context,
         )
+
+    def _play(self, layer: int, tape: Tape, inputs: list[np.ndarray], prompt: bool) -> None:
+        def choose() -> Tape:
+            path, (x, ids, _) = self._runtime.path, inputs
+            if isinstance(path, Streamed) and path.looks_ahead and layer in self._guessers:
+                index, guess = self._guessers[layer]
+                path.lookahead.expect(index, guess(x, ids.shape[1]))
+            return tape
+
+        self._runtime.run(choose, prompt, begins=layer == self._first, ends=layer == self._last)
 
     def _forward(
         self, layer: int, share: float, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
@@ -99,7 +129,7 @@ def _layer_numbers(paths: list[str]) -> list[int]:
 
 
 def _cache_bytes(config: Mapping[str, Any], itemsize: int, context: int, batch: int) -> int:
-    """An estimate of the KV cache and activations, from the settings that most models have."""
+    """An estimate of the KV cache, from the settings that most models have."""
 
     def setting(*names: str, default: int = 0) -> int:
         values = (config.get(name) for name in names)
@@ -113,4 +143,4 @@ def _cache_bytes(config: Mapping[str, Any], itemsize: int, context: int, batch: 
     kinds = config.get("layer_types") or [""] * setting("num_hidden_layers")
     lengths = {"linear_attention": 0, "sliding_attention": window}
     tokens = sum(lengths.get(kind, context) for kind in kinds) + context  # a layer grows by copying
-    return tokens * per_token + batch * width * 4 * _ACTIVATIONS_PER_TOKEN
+    return tokens * per_token

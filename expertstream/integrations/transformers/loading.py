@@ -24,7 +24,7 @@ from expertstream.integrations.transformers.experts import (
     share_threads,
 )
 from expertstream.integrations.transformers.quantisation import Quantisation
-from expertstream.integrations.transformers.sources import DenseTensor, find_sources
+from expertstream.integrations.transformers.sources import dense_tensors, find_sources
 from expertstream.integrations.transformers.tables import Table, find_tables
 from expertstream.integrations.transformers.towers import (
     TowerFinder,
@@ -56,7 +56,10 @@ def from_pretrained(source: str | os.PathLike[str], **options: Any) -> Any:
 
 
 def load_model(
-    checkpoint: Checkpoint, settings: Settings, options: dict[str, Any], text_bytes: int = 0
+    checkpoint: Checkpoint,
+    settings: Settings,
+    options: dict[str, Any],
+    text_bytes: int | None = None,
 ) -> Any:
     config, base = _architecture(checkpoint)
     share_threads(settings)
@@ -144,9 +147,7 @@ class _Loader:
             for name in weight_names(module):
                 _keep_unloaded(module, name)
         self._check_budget(model)
-        dense: Any = {
-            n: DenseTensor(t) for n, t in checkpoint.tensors.items() if n not in held_back
-        }
+        dense = dense_tensors(checkpoint, model, sources, self._quantisation, held_back)
         return transformers.PreTrainedModel._load_pretrained_model(model, dense, files, load_config)
 
     def _check_budget(self, model: Any) -> None:

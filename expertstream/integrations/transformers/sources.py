@@ -1,6 +1,7 @@
 """Which of a checkpoint's tensors make up each parameter, by transformers' own mapping."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +15,10 @@ from transformers.core_model_loading import (
 )
 
 from expertstream.checkpoint import Checkpoint, Tensor
-from expertstream.errors import UnsupportedError
-from expertstream.integrations.transformers.quantisation import PACKED_SUFFIX
+from expertstream.errors import CheckpointError, UnsupportedError
+from expertstream.integrations.transformers.quantisation import PACKED_SUFFIX, Quantisation, Weight
 
+_FP8 = ("F8_E4M3", "F8_E5M2")
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -71,11 +73,39 @@ def torch_dtype(tensor: Tensor) -> torch.dtype:
     return _DTYPES[tensor.type]
 
 
-class DenseTensor:
-    """What transformers takes for a slice of a safetensors file.
+def dense_tensors(
+    checkpoint: Checkpoint,
+    model: Any,
+    sources: Mapping[str, Sources],
+    quantisation: Quantisation,
+    held_back: set[str],
+) -> dict[str, Any]:
+    """What transformers is to load, as a state dict whose values are read when it asks.
 
-    It reads instead of mapping, or the page cache could take dense weights away for experts.
+    We expand FP8 ourselves: transformers takes a weight without scales as it is, and cannot place
+    blocks that hang over a matrix's edge.
     """
+    dense = {n: _Dense(t) for n, t in checkpoint.tensors.items() if n not in held_back}
+    for target, parameter in model.state_dict().items():
+        for tensor in sources[target].tensors if target in sources else ():
+            if tensor.type in _FP8 and tensor.name in dense and parameter.dtype.itemsize > 1:
+                weight = quantisation.weight(tensor)
+                if weight.scales is None:
+                    raise CheckpointError(f"{checkpoint.name} lacks the scales of {tensor.name}.")
+                dense[tensor.name] = _Expanded(weight, parameter.dtype)
+                dense.pop(weight.scales.name, None)
+    return dense
+
+
+def _read(tensor: Tensor) -> torch.Tensor:
+    """Not mapped, or the page cache could take dense weights away to make room for experts."""
+    values = torch.empty(tensor.shape, dtype=torch_dtype(tensor))
+    tensor.file.read_into(values.reshape(-1).view(torch.uint8).numpy(), tensor.offset)
+    return values
+
+
+class _Dense:
+    """What transformers takes for a slice of a safetensors file."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
@@ -87,7 +117,20 @@ class DenseTensor:
         return list(self._tensor.shape)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        values = torch.empty(self._tensor.shape, dtype=torch_dtype(self._tensor))
-        place = values.reshape(-1).view(torch.uint8).numpy()
-        self._tensor.file.read_into(place, self._tensor.offset)
+        return _read(self._tensor)[index]
+
+
+class _Expanded(_Dense):
+    def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
+        super().__init__(weight.tensor)
+        self._weight, self._dtype = weight, dtype
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        assert self._weight.scales
+        stored, (high, wide) = _read(self._tensor), self._weight.block
+        scales = _read(self._weight.scales).float().repeat_interleave(wide, -1)
+        values = torch.empty(stored.shape, dtype=self._dtype)
+        bands = values.split(high, -2), stored.split(high, -2), scales.split(1, -2)
+        for band, codes, factors in zip(*bands, strict=True):  # so that float32 stays small
+            band.copy_(codes.float() * factors[..., : stored.shape[-1]])
         return values[index]
