@@ -14,7 +14,7 @@ from expertstream.serve.limits import Limits
 from expertstream.serve.shapes import Json, Shape
 
 # Each wake of the loop, and of a local client, takes a core from the model for a moment.
-_WRITE_EVERY_SECONDS = 0.04
+_WRITE_EVERY_SECONDS = 0.08
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
