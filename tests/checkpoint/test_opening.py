@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expertstream.checkpoint import find_towers, open_checkpoint, open_headers
+from expertstream.checkpoint import find_towers, limits, open_checkpoint, open_headers
 from expertstream.errors import CheckpointError, ExpertStreamError, InputError
 from tests.checkpoint.samples import (
     as_bytes,
@@ -191,3 +191,30 @@ def test_a_mutated_header_is_refused_or_stays_inside_the_file(tmp_path, format):
             assert all(0 < at <= file.size - tower.slice_bytes for file, at in tower.places)
 
     check()
+
+
+def test_an_unknown_gguf_type_is_refused_but_can_be_described(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8] = 133
+    path.write_bytes(data)
+    with pytest.raises(CheckpointError, match=r"token_embd\.weight has the unknown type number 133"):
+        open_checkpoint(path)
+    with open_headers(path) as headers:
+        assert headers.tensor("token_embd.weight").type == "unknown type number 133"
+        assert len(headers.tensors) == 7 and "number 133" in headers.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "text"),
+    [
+        ("config.json", limits.CONFIG_BYTES, "a"),
+        ("model.safetensors.index.json", limits.INDEX_BYTES, "a"),
+        ("model.safetensors.index.json", limits.WIDE_JSON_BYTES, "🙂"),
+    ],
+)
+def test_json_past_its_limit_is_not_parsed(tmp_path, name, size, text):
+    write_safetensors(tmp_path, shards=2)
+    (tmp_path / name).write_bytes(f'{{"k": "{text}"}}'.encode().ljust(size + 1))
+    with pytest.raises(CheckpointError, match=f"the limit is {size:,}"):
+        open_checkpoint(tmp_path)

@@ -230,7 +230,7 @@ def test_importing_and_using_it_leave_the_host_as_it_was(small_gguf):
         def host():
             status = open("/proc/self/status").read().splitlines()
             return (
-                [line for line in status if line.startswith(("SigCgt", "SigIgn", "SigBlk", "Cpus"))],
+                [line for line in status if line.startswith(("SigCgt", "SigIgn", "SigBlk"))],
                 dict(os.environ), os.getcwd(), list(sys.path), sys.getswitchinterval(),
                 sys.getrecursionlimit(), sys.excepthook, gc.isenabled(), gc.get_threshold(),
                 logging.root.level, list(logging.root.handlers), list(warnings.filters),

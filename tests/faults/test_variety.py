@@ -105,10 +105,10 @@ def test_no_writable_home_and_a_read_only_install(tmp_path):
     """Permissions do not bind root, so the home is no folder, and every write is recorded."""
     watch = """
 import os, sys
-def refuse_writes(event, arguments):
-    if event == "open" and isinstance(arguments[0], str) and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+def note_writes(event, arguments):
+    if event == "open" and isinstance(arguments[0], str) and arguments[2] & os.O_ACCMODE:
         print("wrote", arguments[0])
-sys.addaudithook(refuse_writes)
+sys.addaudithook(note_writes)
 """
     env = {"HOME": os.devnull, "PYTHONDONTWRITEBYTECODE": "1"}
     result = python(watch + ONE_KERNEL, env=env)
