@@ -1,4 +1,4 @@
-"""Pictures of traces and sweeps. They need the extra `expertstream[plot]`."""
+"""Pictures of traces and sweeps. They need the extra `plot`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def figure(path: Path, columns: int = 1) -> Iterator[Sequence[Any]]:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise InputError("--plot needs matplotlib: pip install 'expertstream[plot]'") from None
+        raise InputError("--plot needs matplotlib: pip install '.[plot]' in the clone") from None
     sheet = Figure(figsize=(3 + 4 * columns, 4), dpi=90, layout="constrained")
     yield sheet.subplots(1, columns, squeeze=False)[0]
     try:

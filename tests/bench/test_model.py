@@ -3,6 +3,7 @@
 import hashlib
 import math
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ def logits_after(token):
 
 class CountingModel:
     path, vocabulary_size, store_info, stats = "grouped", 4, None, Counters()
+    _runtime = SimpleNamespace(settings=SimpleNamespace(threads=1))
 
     def __init__(self):
         self.fed = []
@@ -46,6 +48,8 @@ class CountingModel:
 def model(monkeypatch):
     model = CountingModel()
     monkeypatch.setitem(vars(expertstream), "load", model.load)
+    monkeypatch.setattr("expertstream.bench.model.measure_traffic", lambda *_: None)
+    monkeypatch.setattr("expertstream.bench.model.measure_limits", lambda *_: None)
     return model
 
 

@@ -198,7 +198,9 @@ def test_an_unknown_gguf_type_is_refused_but_can_be_described(tmp_path):
     data = bytearray(path.read_bytes())
     data[data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8] = 133
     path.write_bytes(data)
-    with pytest.raises(CheckpointError, match=r"token_embd\.weight has the unknown type number 133"):
+    with pytest.raises(
+        CheckpointError, match=r"token_embd\.weight has the unknown type number 133"
+    ):
         open_checkpoint(path)
     with open_headers(path) as headers:
         assert headers.tensor("token_embd.weight").type == "unknown type number 133"

@@ -34,7 +34,8 @@ SIZES = {
             shared_expert_intermediate_size shared_intermediate_size dense_intermediate_size
             shared_experts_intermediate_size first_dense_intermediate_size
             mlp_only_intermediate_size moe_shared_expert_intermediate_size""",
-        64: "hidden_size out_hidden_size projector_hidden_size index_topk indexer_budget rel_extent",
+        64: """hidden_size out_hidden_size projector_hidden_size index_topk indexer_budget
+            rel_extent""",
         VOCABULARY: """vocab_size unpadded_vocab_size vocab_size_per_layer_input
             ngram_vocab_size_base""",
     }.items()
@@ -68,7 +69,7 @@ PARTS = {("mistral_large4", "vision_config"): "pixtral"}  # where the class does
 LIST = re.compile(r"(?<=<!-- architectures -->\n).*(?=<!-- end -->)", re.DOTALL)
 PAGE = Path(__file__).parents[2] / "docs" / "TRANSFORMERS.md"
 LARGEST_ERROR, LEAST_EFFECT = 0.002, 0.1
-# Not causal text classes, but they generate text: checkpoints with vision towers, for the most part.
+# Not causal text classes, but they generate text: most have vision towers.
 OTHERS = """gemma4 glm4v_moe glm5_next hy_v4_vl mistral4 mistral_large4 muse_spark qwen3_5_moe
     qwen3_vl_moe qwen4_exp qwen4_moe step3p7""".split()  # noqa: SIM905
 

@@ -109,7 +109,7 @@ class TorchEngine:
 
 
 def _can_crop(cache: Any) -> bool:
-    """Only plain keys and values, all still there: recurrent and compressed state cannot go back."""
+    """Only plain keys and values, all still there: other state cannot go back."""
     return type(cache) is DynamicCache and all(
         type(layer) is DynamicLayer
         or (

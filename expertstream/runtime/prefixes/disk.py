@@ -1,14 +1,9 @@
 """Pages and snapshots that outlive the process. They go straight between file and cache."""
 
 import hashlib
-import sys
 from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
 
 import numpy as np
-from expertstream_native.build import source_digest
-from expertstream_native.objects import host
 
 from expertstream.checkpoint import Checkpoint
 from expertstream.kernels.attention import PAGE
@@ -18,18 +13,10 @@ from expertstream.runtime.prefixes.files import VERSION, Entry, Folder, file_byt
 from expertstream.runtime.prefixes.pages import PageTree, common_length
 from expertstream.runtime.prefixes.snapshots import Snapshot, Snapshots
 
-_COMPUTING_PACKAGES = ("checkpoint", "kernels", "models", "moe", "runtime/prefixes")
-
 
 def root_key(checkpoint: Checkpoint, isa: str) -> str:
-    """A digest of all that decides a cache's bits, apart from the tokens."""
-    versions = [metadata.version(name) for name in ("llvmlite", "numba", "numpy")]
-    facts = VERSION, checkpoint.identity, isa, host(), source_digest(), versions, sys.byteorder
-    digest = hashlib.sha256(repr(facts).encode())
-    for package in _COMPUTING_PACKAGES:
-        for file in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()[:32]
+    """It leaves out the code and its libraries, so that an upgrade keeps what users stored."""
+    return hashlib.sha256(f"{VERSION} {checkpoint.identity} {isa}".encode()).hexdigest()[:32]
 
 
 class DiskPrefixes:

@@ -1,0 +1,1 @@
+{"format": "expertstream-profile", "version": 1, "model": "m.gguf", "identity": "d162cfed8f0e71aefd133174a4ffc2c0", "tokens": 6.0, "rates": [[0.166667, 0.666667, 0.333333, 0.333333, 0.333333, 0.333333, 0.333333, 0.5]], "sha256": "50e652084b677e21e37cc1d2152d4bf829a47e62bf4ba716db7bc2adc5f905d6"}
