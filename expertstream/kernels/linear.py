@@ -81,7 +81,7 @@ def _calls(tape: Tape, matrix: Matrix, x: np.ndarray, out: F32x2, task_bytes: in
     token_step = round_up(-(-tokens // -(-tokens // TOKENS)), 12)  # whole tiles in every kernel
     token, row = np.mgrid[0:tokens:token_step, 0 : matrix.rows : row_step].reshape(2, -1)
     index = np.arange(tokens, dtype=np.int32)
-    tape.keep((index, matrix))
+    tape.keep((index, matrix, x))
     arguments = (
         routines.matmul if tokens >= MANY_TOKENS else routines.matvec,
         address_of(matrix.packed) + row * stride,

@@ -23,20 +23,21 @@ def _exp_of_negative(x: Value) -> Value:
     return series * (shifted.view(I32) << 23).view(F32)
 
 
-def emit_softmax_page(module: Any) -> None:
+def emit_softmax_page(module: Any, isa: Isa) -> None:
     """Turn one query's scores for a page into weights, and rescale what earlier pages gave.
 
     `state` is the largest score so far and the sum of the weights. Only start:stop is visible.
     """
     function = Function(module, "softmax_page", "*scores start stop *state *out width")
     scores, start, stop, state, out, width = function.arguments
-    places = [scores + 32 * i for i in range(PAGE // 8)]
+    lanes = isa.float_lanes
+    places = [scores + 4 * i for i in range(0, PAGE, lanes)]
     with function.when((stop - start).compare("<", PAGE)):
         for i, place in enumerate(places):
-            lanes = function.constant(vector(I32, 8), range(8 * i, 8 * i + 8))
-            visible = lanes.compare(">=", start.to(I32)) & lanes.compare("<", stop.to(I32))
-            place.store(place.load(F32, 8).where(visible, float("-inf")))
-    pieces = [place.load(F32, 8) for place in places]
+            at = function.constant(vector(I32, lanes), range(lanes * i, lanes * (i + 1)))
+            visible = at.compare(">=", start.to(I32)) & at.compare("<", stop.to(I32))
+            place.store(place.load(F32, lanes).where(visible, float("-inf")))
+    pieces = [place.load(F32, lanes) for place in places]
     before = state.load(F32)
     largest = fold(reduce(Value.maximum, pieces), Value.maximum).maximum(before)
     weights = [_exp_of_negative(piece - largest) for piece in pieces]
@@ -46,9 +47,10 @@ def emit_softmax_page(module: Any) -> None:
         shrink = _exp_of_negative(before - largest)
         state.store(largest)
         (state + 4).store((state + 4).load(F32) * shrink)
-        with function.loop(0, width * 4, 32) as offset:
-            (out + offset).store((out + offset).load(F32, 8) * shrink)
-    (state + 4).store((state + 4).load(F32) + fold(reduce(add, weights), add))
+        with function.loop(0, width * 4, lanes * 4) as offset:
+            (out + offset).store((out + offset).load(F32, lanes) * shrink)
+    eights = [eight for piece in weights for eight in piece.split(8)]  # one order at any width
+    (state + 4).store((state + 4).load(F32) + fold(reduce(add, eights), add))
     function.finish()
 
 
@@ -63,20 +65,21 @@ def emit_add_values(module: Any, isa: Isa) -> None:
         "*weights queries *values stride positions *out width *next_keys *next_values",
     )
     weights, queries, values, stride, positions, out, width = function.arguments[:7]
-    for first, size in function.tiles(queries, (3, 2, 1)):
+    lanes = isa.float_lanes
+    for first, size in function.tiles(queries, isa.float_tiles):
         with function.loop(0, width, PADDING) as column:
             places = [
-                [out + ((first + q) * width + column + 8 * i) * 4 for i in range(PADDING // 8)]
+                [out + ((first + q) * width + column + i) * 4 for i in range(0, PADDING, lanes)]
                 for q in range(size)
             ]
-            sums = [[Variable(place.load(F32, 8)) for place in row] for row in places]
+            sums = [[Variable(place.load(F32, lanes)) for place in row] for row in places]
             with function.loop(0, positions) as p:
                 for upcoming in function.arguments[7:]:
                     (upcoming + (column * PAGE + p * PADDING) * 2).prefetch(PADDING * 2)
                 shares = [(weights + ((first + q) * PAGE + p) * 4).load(F32) for q in range(size)]
-                for i in range(PADDING // 8):
+                for i in range(PADDING // lanes):
                     piece = isa.widen_halves(
-                        (values + p * stride + column * 2 + 16 * i).load(I16, 8)
+                        (values + p * stride + (column + lanes * i) * 2).load(I16, lanes)
                     )
                     for share, of_query in zip(shares, sums, strict=True):
                         of_query[i].set(piece.fma(share, of_query[i].get()))

@@ -25,7 +25,7 @@ def build(name: str, isa: Isa, target: Target) -> bytes:
     if name == SHARED:
         activations.emit_quantize(module, 32)
         activations.emit_quantize(module, 256)
-        attention.emit_softmax_page(module)
+        attention.emit_softmax_page(module, isa)
         attention.emit_add_values(module, isa)
         attention.emit_to_halves(module, isa)
     else:

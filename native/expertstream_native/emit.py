@@ -214,8 +214,10 @@ def concat(parts: Sequence[Value]) -> Value:
 
 
 def interleave(first: Value, second: Value, run: int) -> tuple[Value, Value]:
-    """Alternate runs of two 8-lane vectors within each half, as x86's unpack instructions do."""
-    low = [0, 8, 1, 9, 4, 12, 5, 13] if run == 1 else [0, 1, 8, 9, 4, 5, 12, 13]
+    """Alternate runs of two vectors within each four lanes, as x86's unpack instructions do."""
+    other = first.lanes
+    pattern = (0, other, 1, other + 1) if run == 1 else (0, 1, other, other + 1)
+    low = [start + i for start in range(0, other, 4) for i in pattern]
     return first.shuffle(low, second), first.shuffle((i + 2 for i in low), second)
 
 
@@ -226,7 +228,7 @@ def transpose_halves(four: Sequence[Value]) -> list[Value]:
 
 
 def half_sums(four: Sequence[Value]) -> Value:
-    """Of four 8-lane vectors: the sums of their low halves, then of their high halves."""
+    """Of four vectors: the sums of their first four lanes, then of their next four, and so on."""
 
     def merge(first: Value, second: Value, run: int) -> Value:
         low, high = interleave(first, second, run)

@@ -99,6 +99,8 @@ class Isa:
     name = "portable"
     needs: tuple[str, ...] = ()  # LLVM's names for processor features
     token_tile = 0  # tokens in a register tile of the prompt kernel; zero if it has none
+    float_lanes = 8  # that the float kernels compute at once
+    float_tiles: tuple[int, ...] = (3, 2, 1)  # tokens: 4 x 3 sums, 3 inputs and a weight fill AVX2
 
     def runs_on(self, target: Target) -> bool:
         return target.has(*self.needs)
@@ -205,6 +207,7 @@ class Avx512Vnni(AvxVnni):
     needs = (*Avx2.needs, "avx512f", "avx512bw", "avx512vl", "avx512vnni")
     register_bytes = 64
     token_tile = 8
+    float_lanes, float_tiles = 16, (6, 4, 2, 1)
 
 
 class Neon(_WithHalves):

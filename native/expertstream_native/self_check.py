@@ -86,8 +86,8 @@ def _shared_results(run: Run) -> dict[str, np.ndarray]:
         run(f"quantize_{block}", floats, row, 512)
     halves = results["to_halves"] = np.zeros((PAGE, PAGE), np.float16)
     run("to_halves", floats, halves, floats.size - 3)
-    out = results["add_values"] = np.zeros((6, PAGE), np.float32)
-    run("add_values", floats, 5, halves, PAGE * 2, PAGE - 1, out, PAGE, 0, 0)
+    out = results["add_values"] = np.zeros((TOKENS + 1, PAGE), np.float32)
+    run("add_values", floats, TOKENS, halves, PAGE * 2, PAGE - 1, out, PAGE, 0, 0)
     results["softmax_page"] = floats
     run("softmax_page", floats, 3, 50, np.array([-1, 1], np.float32), out, PAGE)
     return results

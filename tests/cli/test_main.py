@@ -29,7 +29,7 @@ def test_every_knob_has_a_flag(cli, command):
     ("arguments", "cause"),
     [
         (["rum"], "run"),
-        (["run", "model"], "PROMPT"),
+        (["run", "model"], "there is no prompt"),
         (["[/red]"], "[/red]"),
         (["run", "model", "hi", "--max-tokens", "many"], "--max-tokens"),
         (["run", "model", "hi", "--top-p", "2"], "--top-p"),

@@ -25,7 +25,7 @@ def pipe(monkeypatch):
 def test_the_answer_goes_to_stdout_and_all_else_to_stderr(cli, parrot):
     parrot.says("<think>Hm\x1b[2J</think>\n[b]Hello")
     code, out, err = cli("run", "m", "Hi", "--memory", "6G")
-    assert (code, out, parrot.knobs) == (0, "[b]Hello\n", {"memory": "6G"})
+    assert (code, out, parrot.knobs["settings"].memory) == (0, "[b]Hello\n", 6 << 30)
     assert err.startswith("[reasoning]\nHm\\x1b[2J\n[end of reasoning]\nprompt: 10 tokens in ")
     assert "\nanswer: 31 tokens in " in err
 

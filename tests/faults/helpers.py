@@ -13,8 +13,15 @@ READERS = ["direct", "buffered", "mmap"]
 FEEDS = ([3, 1, 4, 1, 5], [9], [2])  # a prompt, then two decoded tokens
 
 
+def uncached_sequence(model):
+    """With prefix reuse, only a test's first round would read for its prompt."""
+    with model._runtime:
+        model._engine._prefixes._forget()
+    return model.sequence()
+
+
 def converse(model, feeds=FEEDS):
-    sequence = model.sequence()
+    sequence = uncached_sequence(model)
     return np.stack([sequence.feed(tokens) for tokens in feeds])
 
 

@@ -13,7 +13,14 @@ from expertstream.errors import ReadError
 from expertstream.store import disks
 from expertstream.store.reader import RETRIES
 from tests.faults.fake_disk import END_OF_FILE, SHORT, Faults
-from tests.faults.helpers import FEEDS, READERS, assert_nothing_held, converse, store_of
+from tests.faults.helpers import (
+    FEEDS,
+    READERS,
+    assert_nothing_held,
+    converse,
+    store_of,
+    uncached_sequence,
+)
 
 
 @pytest.fixture(params=READERS)
@@ -68,7 +75,7 @@ def test_the_nth_read_fails_for_good(model, faults, clean, small_gguf, fault, wh
             return fault if read.offset in bad else None
 
         faults.follow(plan)
-        sequence = model.sequence()
+        sequence = uncached_sequence(model)
         for tokens, expected in zip(FEEDS, clean, strict=True):
             before = sequence.tokens
             try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from expertstream_native.emit import I16, Value, gather
 from expertstream_native.isa import Isa
@@ -69,8 +70,12 @@ class BlockFormat:
 class FloatFormat:
     name: str
     nbytes: int
-    load: Callable[[Isa, Value, int], Value]  # so many weights at a pointer, as float32
+    stored: Any  # the type of a weight in memory
+    widen: Callable[[Isa, Value], Value]  # a vector of those, as float32
     weights = input_block = 1
+
+    def load(self, isa: Isa, at: Value, count: int) -> Value:
+        return self.widen(isa, at.load(self.stored, count))
 
 
 def half_at(offset: int, times: float = 1.0) -> Factors:
