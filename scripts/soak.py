@@ -16,8 +16,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
+
 import expertstream
-from expertstream import system
 from expertstream.errors import ReadError
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -33,6 +34,12 @@ FLAT = 8 << 20
 
 def digest(logits):
     return hashlib.sha256(logits).digest()
+
+
+def own_memory():
+    """Without the pages of libraries, which the system may drop and so hide a leak."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def references(path, rng):
@@ -114,7 +121,7 @@ def main():
             for number in range(2 * TEXTS):
                 soak.round(*texts[number % TEXTS], faulty=number % 2)
             soak.resize(MEASURED_AT)
-            resident.append(system.resident_bytes())
+            resident.append(own_memory())
             print(f"{soak.counts['tokens']} tokens, {resident[-1] >> 20} MiB", file=sys.stderr)
         stats = model.stats
     growth = max(resident[1:], default=0) - resident[min(1, len(resident) - 1)]
