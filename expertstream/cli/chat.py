@@ -4,7 +4,7 @@ import os
 import sys
 import termios
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -56,7 +56,7 @@ def chat(
     interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
     read = _line_editor(history, list(COMMANDS)) if interactive else _plain_line
     screen = MarkdownScreen() if interactive else PlainScreen()
-    with open_model(source, knobs) as model:
+    with open_model(source, knobs) as model, _no_echo() if interactive else nullcontext():
         dialogue = Dialogue(model, screen, options)
         screen.note(f"{model.name}: {model.path}, {model.context:,} tokens of context")
         screen.note("/help lists commands. Ctrl-C stops an answer, and Ctrl-D leaves.")

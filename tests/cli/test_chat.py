@@ -8,7 +8,7 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
-from expertstream.cli.chat import _line_editor, _no_echo
+from expertstream.cli.chat import _line_editor
 
 
 @pytest.fixture
@@ -62,10 +62,17 @@ def test_lines_are_edited_and_kept_privately(tmp_path):
     assert history.stat().st_mode & 0o777 == 0o600
 
 
-def test_echo_is_off_during_a_chat_and_comes_back(monkeypatch):
+def test_echo_is_off_during_a_chat_and_comes_back(cli, parrot, monkeypatch):
+    def read():
+        echoes.append(termios.tcgetattr(terminal)[3] & termios.ECHO)
+        raise EOFError
+
+    echoes = []
     outer, inner = os.openpty()
     with open(outer), open(inner) as terminal:
         monkeypatch.setattr(sys, "stdin", terminal)
-        with _no_echo():
-            assert not termios.tcgetattr(terminal)[3] & termios.ECHO
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+        monkeypatch.setattr(sys.modules[_line_editor.__module__], "_line_editor", lambda *_: read)
+        assert cli("chat", "m")[0] == 0
+        assert echoes == [0]
         assert termios.tcgetattr(terminal)[3] & termios.ECHO
