@@ -14,6 +14,7 @@ from tests.faults.helpers import FEEDS, assert_nothing_held, converse, python, s
 
 MAPPED = [{"stream": False}, {"slots": 12, "io": "mmap"}, {"slots": 1, "io": "buffered"}]
 WAYS = [*MAPPED, {"slots": 12, "io": "direct"}, {"slots": 12, "io": "buffered"}]
+NEVER_EVICTS = {"slots": 36, "io": "mmap"}  # so a slot that was filled with zeros would be used
 
 pytestmark = pytest.mark.skipif(not bus_guard.SUPPORTED, reason="SIGBUS is caught only on Linux")
 
@@ -83,7 +84,7 @@ def test_putting_the_file_back_does_not_revive_slots_of_the_other_version(own_gg
             converse(model)
 
 
-@pytest.mark.parametrize("knobs", MAPPED, ids=str)
+@pytest.mark.parametrize("knobs", [*MAPPED, NEVER_EVICTS], ids=str)
 def test_a_mapped_page_that_fails_for_a_while(own_gguf, small_gguf, clean, knobs):
     """As with a bad sector, SIGBUS is the only sign: afterwards the file looks untouched."""
     shutil.copy2(small_gguf, own_gguf)
