@@ -64,8 +64,8 @@ def emit_quantize(module: Any, length: int) -> None:
             halves = half_sums(sixteens * 2)
             (block.trailer + 4).store((halves[:2] + halves[4:6]).to(I16))
         else:
-            halves = [half_sums(sixteens[i : i + 4]) for i in range(0, 16, 4)]
-            sums = concat([half[:4] + half[4:] for half in halves]).to(I16)
+            fours = [half_sums(sixteens[i : i + 4]) for i in range(0, 16, 4)]
+            sums = concat([half[:4] + half[4:] for half in fours]).to(I16)
             block.sums(16).store(sums)
             block.sums(32).store(sums[0::2] + sums[1::2])
     function.finish()

@@ -43,7 +43,7 @@ def find_guesser(model: Any, previous: str, path: str, layer: LayerTowers) -> Gu
 def _gain(model: Any, path: str, width: int) -> torch.Tensor:
     """What the norm before these experts multiplies by, however it keeps that."""
     decoder_layer = model.get_submodule(".".join(path.split(".")[:-2]))
-    norm = getattr(decoder_layer, "post_attention_layernorm", None)
+    norm: Any = getattr(decoder_layer, "post_attention_layernorm", None)
     ones = torch.ones(1, 1, width, dtype=model.dtype)
     if type(norm).__name__.endswith("RMSNorm") and [*map(len, norm.parameters())] == [width]:
         return norm(ones).flatten().float()

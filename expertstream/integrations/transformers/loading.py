@@ -107,7 +107,8 @@ def _architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     ):
         if type(config) in classes:
-            base, text = classes[type(config)], config.get_text_config()
+            base: Any = classes[type(config)]
+            text = config.get_text_config()
             if text is not config and base.config_class is type(text):
                 if quantisation := getattr(config, "quantization_config", None):
                     text.quantization_config = quantisation

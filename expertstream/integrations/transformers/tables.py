@@ -18,7 +18,7 @@ HUGE_BYTES = 1 << 30
 def find_tables(model: Any, sources: Mapping[str, Sources]) -> dict[str, list[Tensor]]:
     """Each table's shards in order, by the path of its module."""
     declared = tuple(
-        n for m in model.modules() for n in getattr(m, "_no_placement_params", 0) or ()
+        n for m in model.modules() for n in getattr(m, "_no_placement_params", ()) or ()
     )
     tied = set(itertools.chain(*model.all_tied_weights_keys.items()))
     tables = {}

@@ -24,7 +24,7 @@ class WidenedProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.linear or kwargs:
             return func(*args, **(kwargs or {}))
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         if weight.ndim != 2 or not self.pays(x.dtype, x.numel() // x.shape[-1]):
             return func(*args)
         wide, out = x.float(), x.new_empty(*x.shape[:-1], len(weight))
