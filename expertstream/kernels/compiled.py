@@ -1,9 +1,10 @@
 """The machine code that this process has loaded: all that two models share."""
 
 import os
+import subprocess
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from expertstream_native.objects import Library, ObjectCache
@@ -16,6 +17,7 @@ _cache: ObjectCache | None = None
 _lock = threading.RLock()  # LLVM's context is not thread-safe
 _lock_owner = os.getpid()
 _announced = False
+_fillers: list[subprocess.Popen[bytes]] = []
 
 
 def use_cache_folder(folder: Path | None) -> None:
@@ -40,10 +42,20 @@ def library(name: str, key: str, build: Callable[[], bytes]) -> Library:
         return _libraries[name, key]
 
 
+def fill_cache_aside(name: str, key: str, code: str) -> None:
+    """Unless this library is at hand, run code that caches it in a child, while we go on."""
+    with _turn(), suppress(OSError):  # it is only a head start
+        if not (_fillers or (name, key) in _libraries or _object_cache().get(name, key)):
+            _fillers.append(compiler.start(code))
+
+
 def finish_compiling() -> None:
-    """Let the compiler's process go, so that its memory is free to plan with."""
+    """Let the compilers' processes go, so that their memory is free to plan with."""
     with _turn():
         compiler.dismiss()
+        while _fillers:
+            _fillers[-1].wait()
+            _fillers.pop()
 
 
 def _turn() -> AbstractContextManager:

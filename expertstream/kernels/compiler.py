@@ -10,12 +10,19 @@ import os
 import select
 import subprocess
 import sys
+from subprocess import DEVNULL, PIPE
 
 IDLE_SECONDS = 5  # after which the child leaves by itself
-_SERVE = "import sys; sys.path[:] = sys.argv[1:]; from {} import serve; serve()"
 
 _child: subprocess.Popen[bytes] | None = None
 _parent = 0
+
+
+def start(code: str, pipe: int = DEVNULL) -> subprocess.Popen[bytes]:
+    """A child that runs this code, and finds the modules that we do."""
+    program = f"import sys; sys.path[:] = sys.argv[1:]; {code}"
+    command = [sys.executable, "-I", "-c", program, *map(str, sys.path)]
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=DEVNULL)
 
 
 def compile_elsewhere(module: str, name: str, key: str) -> bytes | None:
@@ -34,9 +41,7 @@ def compile_elsewhere(module: str, name: str, key: str) -> bytes | None:
 def _ask(question: bytes) -> bytes:
     global _child, _parent
     if _child is None or _parent != os.getpid():
-        command = [sys.executable, "-I", "-c", _SERVE.format(__name__), *map(str, sys.path)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        _child, _parent = subprocess.Popen(command, **pipes), os.getpid()  # type: ignore[call-overload]
+        _child, _parent = start(f"from {__name__} import serve; serve()", PIPE), os.getpid()
     assert _child and _child.stdin and _child.stdout
     _child.stdin.write(question)
     _child.stdin.flush()

@@ -15,6 +15,7 @@ import ctypes
 import enum
 import functools
 import hashlib
+import importlib
 import inspect
 import struct
 import sys
@@ -159,6 +160,23 @@ class Kernel:
 
 def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function)
+
+
+def compile_ahead(module: ModuleType, cache_folder: Path) -> None:
+    """Have another core compile a module's kernels. `compiled.finish_compiling` waits for it."""
+    last = _kernels_of(module)[-1]
+    call = f"_fill_cache({module.__name__!r}, {str(cache_folder)!r})"
+    compiled.fill_cache_aside(last.name, last.key, f"from {__name__} import _fill_cache; {call}")
+
+
+def _fill_cache(module: str, folder: str) -> None:
+    compiled.use_cache_folder(Path(folder))
+    for each in _kernels_of(importlib.import_module(module)):
+        compiled.library(each.name, each.key, each.compile)
+
+
+def _kernels_of(module: ModuleType) -> list[Kernel]:
+    return [value for value in vars(module).values() if isinstance(value, Kernel)]
 
 
 def _spec(hint: Any) -> Any:

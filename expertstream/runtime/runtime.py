@@ -15,6 +15,7 @@ from expertstream.interrupts import uninterrupted
 from expertstream.kernels import compiled
 from expertstream.kernels.activation import Activation
 from expertstream.kernels.bus_guard import BusGuard
+from expertstream.kernels.jit import compile_ahead
 from expertstream.kernels.memory import Region
 from expertstream.kernels.tape import DENSE, EXPERTS, Processor, Tape
 from expertstream.moe.grouped import Grouped
@@ -25,6 +26,7 @@ from expertstream.runtime.journal import Journal
 from expertstream.runtime.plan import Needs, Plan, make_plan, with_store
 from expertstream.runtime.pressure import Pressure
 from expertstream.settings import Settings, format_size, resolve
+from expertstream.store import table_kernels
 from expertstream.store.arena import arena_bytes
 from expertstream.store.counters import Counters
 from expertstream.store.policies import PolicyOptions
@@ -33,6 +35,7 @@ from expertstream.store.table import Table
 from expertstream.store.warming import Warmer
 
 Progress = Callable[[float], object]
+_ROOM_BESIDE_FILES, _ROOM_TO_COMPILE = 256 << 20, 1 << 30
 _REHEARSAL_BYTES = 1 << 40  # addresses only
 _open_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()  # only so that budgets add up
 
@@ -71,9 +74,19 @@ class Runtime:
         for file in self._files:
             self.resources.callback(file.close)
         compiled.use_cache_folder(settings.cache_dir)
+        self._compile_the_table_ahead()
         self.processor = Processor(settings.threads, settings.isa)
         self.resources.callback(self.processor.close)
         self.scratch = Region(_REHEARSAL_BYTES, writable=False)
+
+    def _compile_the_table_ahead(self) -> None:
+        """On a first start it is a third of the wait, but only streaming needs it."""
+        settings, available = self.settings, system.available_memory()
+        size = sum(file.size for file in self._files) + _ROOM_BESIDE_FILES
+        asked = settings.stream or settings.slots or settings.slot_bytes
+        likely = settings.stream is not False and (asked or size > (settings.memory or available))
+        if likely and settings.cache_dir and settings.threads > 1 and available > _ROOM_TO_COMPILE:
+            compile_ahead(table_kernels, settings.cache_dir)
 
     def make_plan(self, needs: Needs) -> Plan:
         promised = sum(other._promised for other in _open_runtimes)

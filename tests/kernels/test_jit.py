@@ -61,3 +61,16 @@ print(x.sum(), "numba" in sys.modules)
     assert cold.stdout == warm.stdout == "6.0 False\n"
     assert "compiling" in cold.stderr
     assert warm.stderr == ""
+
+
+def test_kernels_that_were_compiled_ahead_are_found_in_the_cache(tmp_path):
+    script = """
+import pathlib, sys, numpy as np
+from expertstream.kernels import compiled, jit, rowwise
+compiled.use_cache_folder(pathlib.Path(sys.argv[1]))
+jit.compile_ahead(rowwise, pathlib.Path(sys.argv[1]))
+compiled.finish_compiling()
+rowwise._scale.bind(np.ones((1, 3), np.float32), 2.0)(0)
+"""
+    command = [sys.executable, "-c", script, tmp_path / "it's ü"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""

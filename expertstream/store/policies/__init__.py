@@ -21,12 +21,8 @@ class PolicyOptions:
     name: str = "nextuse"
     keep: int | None = None  # static, hybrid, adaptive: experts chosen per layer; None to fit
     decay: float = Settings.adapt_decay  # lfu, adaptive: what a round leaves of a count
-    margin: float = (
-        Settings.adapt_margin
-    )  # adaptive: how far a candidate must be ahead of a resident
-    interval: int = (
-        Settings.adapt_interval
-    )  # lfu, adaptive: tokens per round; 0 turns decay and swaps off
+    margin: float = Settings.adapt_margin  # adaptive: a candidate's lead over a resident
+    interval: int = Settings.adapt_interval  # lfu, adaptive: tokens per round; 0 for no rounds
     swaps: int = Settings.adapt_swaps  # adaptive: the most swaps per layer and round
 
     @classmethod
