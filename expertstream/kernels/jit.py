@@ -122,6 +122,10 @@ class Kernel:
             self._pack(spec, value, words)
         return Call(self._code, words, arguments)
 
+    def load(self) -> None:
+        """Compile now what `bind` would compile later."""
+        _ = self._code
+
     def _pack(self, spec: Any, value: Any, words: list[int]) -> None:
         if spec is int or spec is bool:
             words.append(int(value))

@@ -103,7 +103,7 @@ def _work(worker: int, /, board: I64x1, sleep_fd: int, read: int) -> None:
 class Pool:
     def __init__(self, threads: int) -> None:
         board = np.zeros(SPARE + threads, np.int64)
-        _work.bind(board, 0, 0)  # compile while Ctrl-C is still heard
+        _work.load()  # compile while Ctrl-C is still heard
         with uninterrupted():
             sleep_fd, wake_fd = os.pipe()
             self.crew = Crew(

@@ -4,6 +4,7 @@ Model code runs only to record. Its arrays are views of one scratch region, so r
 nothing, and recording alone tells the memory plan how much scratch a batch needs.
 """
 
+import ctypes
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,8 +12,8 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import DTypeLike
 
-from expertstream.kernels.intrinsics import at, call_native
-from expertstream.kernels.jit import Call, I64x1, I64x2, inline, kernel
+from expertstream.kernels.intrinsics import at, atomic_load, call_native
+from expertstream.kernels.jit import Call, I64x1, I64x2, address_of, inline, kernel
 from expertstream.kernels.memory import Region, array_bytes
 from expertstream.kernels.native import Native
 from expertstream.kernels.pool import Crew, Pool, libc_address, share_out
@@ -47,13 +48,24 @@ def _replay(
     step: int, /, steps: I64x2, crew: Crew, spent: I64x1, clock: int, timespec: I64x1
 ) -> int:
     start = before = _now(clock, timespec)
-    while step < len(steps) and steps[step, 2] != _PYTHON and before - start < _RETURN_EVERY_NS:
+    while step < len(steps):
+        if steps[step, 2] == _PYTHON:
+            if not (steps[step, 0] and atomic_load(steps[step, 0])):
+                break
+            step += 1
+            continue
+        if before - start >= _RETURN_EVERY_NS:
+            break
         share_out(crew, steps[step, 0], steps[step, 1], steps[step, 2])
         after = _now(clock, timespec)
         spent[steps[step, 3]] += after - before
         before = after
         step += 1
     return step
+
+
+def _is_set(flag_address: int) -> bool:
+    return bool(flag_address and ctypes.c_int64.from_address(flag_address).value)
 
 
 class Tape:
@@ -88,8 +100,10 @@ class Tape:
         self._steps.append((call.address, call.frame_address, tasks, account))
         self._actions.append(call)
 
-    def add_python(self, action: Callable[[], object]) -> None:
-        self._steps.append((0, 0, _PYTHON, 0))
+    def add_python(self, action: Callable[[], object], unless: I64x1 | None = None) -> None:
+        """Replay passes over it, without leaving compiled code, while `unless[0]` is set."""
+        self._steps.append((0 if unless is None else address_of(unless), 0, _PYTHON, 0))
+        self._kept.append(unless)
         self._actions.append(action)
 
     def seal(self) -> Call:
@@ -110,7 +124,7 @@ class Tape:
         """`progress` gets the share done, often. It may raise to stop the pass."""
         replay, steps, step = self.seal(), self._steps, 0
         while step < len(steps):
-            if steps[step][2] == _PYTHON:
+            if steps[step][2] == _PYTHON and not _is_set(steps[step][0]):
                 self._actions[step]()
                 step += 1
             else:

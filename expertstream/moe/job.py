@@ -43,7 +43,9 @@ class Job:
                 activation = layer.activation
             else:
                 activation, self._host_activation = Activation(compute.NO_CURVE), layer.activation
-        self._pairs = pairs = compute.Pairs(
+        self.needs_host = bool(self._host_activation or self._host_norm)
+        self.done = np.zeros(1, np.int64)  # set by a step that has computed every expert already
+        self.pairs = pairs = compute.Pairs(
             tape.new(layer.experts + 1, dtype=np.int32),
             tape.new(ids.size, dtype=np.int32),
             tape.new(*ids.shape, dtype=np.int32),
@@ -107,18 +109,18 @@ class Job:
 
     def routed(self) -> I32x1:
         """The distinct experts that the batch needs. Valid until the first `compute`."""
-        return self._pairs.experts[: self._pairs.counts[0]]
+        return self.pairs.experts[: self.pairs.counts[0]]
 
     def compute(self, experts: list[int]) -> None:
-        self._pairs.experts[: len(experts)] = experts
-        if self._host_activation or self._host_norm:
+        self.pairs.experts[: len(experts)] = experts
+        if self.needs_host:
             self._compute_with_host(experts)
         else:
             self.compute_all(len(experts))
 
     def record_compute(self) -> None:
         """Record the computing of every routed expert, for slices that are all in place."""
-        if self._host_activation or self._host_norm:
+        if self.needs_host:
             self._tape.add_python(self._compute_routed)
         else:
             self._tape.add(self.compute_all, account=EXPERTS)
@@ -140,14 +142,14 @@ class Job:
                 self._host_norm(row[: self._layer.width], expert)
 
     def _rows_of(self, experts: list[int]) -> Iterator[tuple[int, F32x1]]:
-        first = self._pairs.first
+        first = self.pairs.first
         return ((e, row) for e in experts for row in self._work[first[e] : first[e + 1]])
 
     def combine(self, weights: F32x2) -> F32x2:
         """Record the weighted sum of each token's experts, in the router's order."""
         assert weights.shape == self.ids.shape
         out = self._tape.new(len(weights), self._layer.width)
-        call = compute.combine.bind(self._pairs, self._work, weights, out)
+        call = compute.combine.bind(self.pairs, self._work, weights, out)
         self._tape.add(call, len(out), EXPERTS)
         return out
 

@@ -8,6 +8,7 @@ from expertstream.checkpoint import LayerTowers
 from expertstream.kernels.activation import Activation
 from expertstream.kernels.jit import I32x1, I32x2, I64x2
 from expertstream.kernels.tape import EXPERTS, Processor, Tape
+from expertstream.moe.all_resident import AllResident
 from expertstream.moe.job import Job
 from expertstream.moe.lookahead import Lookahead
 from expertstream.moe.path import Path
@@ -29,6 +30,7 @@ class Streamed(Path):
         super().__init__(layers, activation)
         self.store, self._spent, self._overlap = store, processor.nanoseconds, settings.overlap
         self.lookahead = Lookahead(store, settings.lookahead)
+        self._all_resident = AllResident(store.table)
         self._index = {number: index for index, number in enumerate(layers)}
         self._prompt = False
         self._waves: deque[I32x1] = deque()
@@ -38,6 +40,7 @@ class Streamed(Path):
     def begin_pass(self, prompt: bool) -> None:
         self._prompt = prompt
         self.looks_ahead = self.lookahead.begin_pass(prompt)
+        self._all_resident.allowed[0] = not (prompt or self.looks_ahead)
 
     def end_pass(self) -> None:
         self.lookahead.end_pass()
@@ -53,11 +56,12 @@ class Streamed(Path):
 
     def _record_start(self, tape: Tape, layer: int, job: Job) -> None:
         index = self._index[layer]
-        tape.add_python(lambda: self._start(index, job))
+        self._all_resident.record(tape, index, job)
+        tape.add_python(lambda: self._start(index, job), unless=job.done)
 
     def _record_compute(self, tape: Tape, layer: int, job: Job) -> None:
         index = self._index[layer]
-        tape.add_python(lambda: self._compute(index, job))
+        tape.add_python(lambda: self._compute(index, job), unless=job.done)
 
     def _start(self, layer: int, job: Job) -> None:
         """The router has spoken: pin the first waves and start their reads."""

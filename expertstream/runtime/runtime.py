@@ -18,6 +18,7 @@ from expertstream.kernels.bus_guard import BusGuard
 from expertstream.kernels.jit import compile_ahead
 from expertstream.kernels.memory import Region
 from expertstream.kernels.tape import DENSE, EXPERTS, Processor, Tape
+from expertstream.moe import all_resident
 from expertstream.moe.grouped import Grouped
 from expertstream.moe.path import Path, Rehearsal
 from expertstream.moe.streamed import Streamed
@@ -98,6 +99,7 @@ class Runtime:
         plan = plan_with(self.settings)
         if plan.layout:
             Table(plan.layout, self._policy)  # its code takes memory, so plan again after
+            all_resident.run_step.load()
             plan = plan_with(replace(self.settings, stream=True))
         return plan
 

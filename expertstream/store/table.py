@@ -89,6 +89,8 @@ class Table:
         self._reads = _zeros(experts * parts, 3)
         self._count_capacity()
         self._update = _bind_policy(self.ranking, policy or PolicyOptions())
+        # For callers that outlive a resize: where `observe`, `acquire` and `release` are now.
+        self.entries = np.zeros((3, 2), np.int64)
         self._bind()
 
     def _bind(self) -> None:
@@ -102,6 +104,8 @@ class Table:
             kernels.prefetch.bind(state, ranking, self._asked, self._reads, False),
             kernels.blocked.bind(state, self._asked),
         )
+        step = self.calls.observe, self.calls.acquire[0], self.calls.release[0]
+        self.entries[:] = [(call.address, call.frame_address) for call in step]
 
     def _count_capacity(self) -> None:
         slices = sum(map(len, self.layout.slice_bytes))

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import expertstream
+from expertstream.moe.all_resident import AllResident
+from expertstream.moe.streamed import Streamed
 from expertstream.store.policies import POLICY_NAMES
 from tests.conftest import GRANITE
 
@@ -64,3 +66,17 @@ def test_granite():
         for knobs in ({"stream": False}, {"slots": 5, "threads": 1}, {"slots": 200, "batch": 16})
     ]
     assert len(set(results)) == 1
+
+
+def test_steps_without_python_count_and_evict_as_the_others_do(tiny_gguf, grouped, monkeypatch):
+    def run():
+        started.clear()
+        return digest(tiny_gguf, slots=120, lookahead=False), len(started)
+
+    started, start = [], Streamed._start
+    monkeypatch.setattr(Streamed, "_start", lambda *call: started.append(start(*call)))
+    (found, stats), in_python = run()
+    monkeypatch.setattr(AllResident, "record", lambda *_: None)
+    expected, all_steps = run()
+    assert (found, stats) == expected and found == grouped
+    assert stats.evictions and in_python < all_steps
