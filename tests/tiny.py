@@ -1,5 +1,7 @@
 """Small random models, written by the `gguf` package."""
 
+import functools
+
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -14,12 +16,17 @@ def random_weights(rng, type, *shape):
     block, nbytes = gguf.GGML_QUANT_SIZES[Type[type]]
     if block == 1:
         return gguf.quantize(rng.normal(0, rms, shape).astype(np.float32), Type[type])
-    # The package cannot quantise most types, so draw random blocks and keep those of that size.
-    drawn = rng.integers(0, 256, (20_000, nbytes), np.uint8)
-    with np.errstate(all="ignore"):
-        size = np.sqrt(np.mean(np.square(gguf.dequantize(drawn, Type[type])), axis=1))
+    # The package cannot quantise most types, so take random blocks that are of that size.
+    drawn, size = _random_blocks(type, nbytes)
     usable = drawn[np.argsort(np.abs(np.log(size / rms + 1e-30)))[:64]]
     return rng.choice(usable, int(np.prod(shape)) // block).reshape(*shape[:-1], -1)
+
+
+@functools.cache
+def _random_blocks(type, nbytes):
+    drawn = np.random.default_rng(0).integers(0, 256, (20_000, nbytes), np.uint8)
+    with np.errstate(all="ignore"):
+        return drawn, np.sqrt(np.mean(np.square(gguf.dequantize(drawn, Type[type])), axis=1))
 
 
 def dequantized(packed, type):
