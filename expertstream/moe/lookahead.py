@@ -15,7 +15,6 @@ START_ABOVE, STOP_BELOW = 0.2, 0.1  # the share of a token's time spent waiting 
 WAIT_MEMORY = 0.8  # per token
 WORTH_READING = 0.7  # the share of a rank's absent guesses that must prove right
 AT_FIRST, RANK_MEMORY = 0.8, 0.99  # per scored guess
-DEMANDS_AHEAD = 3  # guesses start when at most so many reads are still awaited
 
 
 class Lookahead:
@@ -47,7 +46,8 @@ class Lookahead:
             self._guesses[layer], self._unread = absent, layer
 
     def read_if_idle(self) -> None:
-        if self._unread is not None and self._store.demands <= DEMANDS_AHEAD:
+        """Guesses wait for every demand: a disk may finish all that it holds as one batch."""
+        if self._unread is not None and not self._store.demands:
             layer, self._unread = self._unread, None
             likely = [
                 expert
