@@ -63,7 +63,7 @@ def emit_matmul(module: Any, isa: Isa, format: BlockFormat) -> None:
             length = (blocks - start).minimum(stretch)
             with function.loop(0, length) as i:
                 _pack(call, isa, format, row, start + i, PanelBlock(format, panel, i))
-            for first, size in function.tiles(count, (isa.token_tile, 1)):
+            for first, size in function.tiles(count, isa.token_tiles):
                 inputs = [call.input(token + first + t) for t in range(size)]
                 places = [totals + (first + t) * LINE for t in range(size)]
                 with function.loop(0, length) as i:

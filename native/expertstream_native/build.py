@@ -33,7 +33,7 @@ def build(name: str, isa: Isa, target: Target) -> bytes:
         emit_dequantize(module, isa, format)
         if isinstance(format, BlockFormat):
             emit_matvec(module, isa, format)
-            if isa.token_tile:
+            if isa.token_tiles:
                 emit_matmul(module, isa, format)
         else:
             emit_float_matmul(module, isa, format)

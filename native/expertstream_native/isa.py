@@ -98,7 +98,7 @@ class Isa:
 
     name = "portable"
     needs: tuple[str, ...] = ()  # LLVM's names for processor features
-    token_tile = 0  # tokens in a register tile of the prompt kernel; zero if it has none
+    token_tiles: tuple[int, ...] = ()  # the prompt kernel's register tiles, if it has one
     float_lanes = 8  # that the float kernels compute at once
     float_tiles: tuple[int, ...] = (3, 2, 1)  # tokens: 4 x 3 sums, 3 inputs and a weight fill AVX2
 
@@ -161,7 +161,7 @@ class _WithHalves(Isa):
 class Avx2(_WithHalves):
     name = "avx2"
     needs: tuple[str, ...] = ("avx2", "fma", "f16c")
-    token_tile = 4
+    token_tiles: tuple[int, ...] = (4, 1)
 
     def sum(self, largest_code: int, signed: bool, terms: int) -> Sum:
         return PairSum(self, largest_code, signed)
@@ -206,14 +206,14 @@ class Avx512Vnni(AvxVnni):
     name = "avx512vnni"
     needs = (*Avx2.needs, "avx512f", "avx512bw", "avx512vl", "avx512vnni")
     register_bytes = 64
-    token_tile = 8
+    token_tiles = (8, 4, 1)
     float_lanes, float_tiles = 16, (6, 4, 2, 1)
 
 
 class Neon(_WithHalves):
     name = "neon"
     needs = ("neon", "dotprod")
-    token_tile = 4
+    token_tiles: tuple[int, ...] = (4, 1)
 
     def dot(self, total: Value, codes: Value, activations: Value, signed: bool) -> Value:
         def operation(*registers: Value) -> Value:

@@ -13,7 +13,7 @@ from expertstream_native.formats import FORMATS
 from expertstream_native.isa import PORTABLE, Isa
 from expertstream_native.objects import Library
 
-ROWS, COLUMNS, TOKENS = 19, 768, 11  # odd enough to reach every kernel's partial tiles
+ROWS, COLUMNS, TOKENS = 19, 768, 23  # odd enough to reach every kernel's partial tiles
 Run = Callable[..., None]  # calls a routine, given its name and its arguments
 
 
@@ -73,7 +73,7 @@ def _format_results(
     for routine in ("matvec", "matmul"):
         out = results[routine] = np.zeros((TOKENS, ROWS), np.float32)
         matrix = weights, weights.strides[0], ROWS, COLUMNS
-        symbol = routine if block > 1 and isa.token_tile else "matvec"
+        symbol = routine if block > 1 and isa.token_tiles else "matvec"
         run(symbol, *matrix, inputs, inputs.strides[0], index, TOKENS, out, ROWS * 4)
     return results
 
