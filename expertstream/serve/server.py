@@ -4,6 +4,7 @@ import asyncio
 import gc
 import mmap
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 from types import FrameType
@@ -38,6 +39,8 @@ def serve(
             server = Server(app)
             gc.collect()
             gc.freeze()  # a full collection of the compiler's objects would stall every thread
+            # After each system call, the event loop waits this long for a thread that has the GIL.
+            sys.setswitchinterval(0.0005)
             try:
                 listener.listen(MOST_CONNECTIONS)
             except OSError as error:
