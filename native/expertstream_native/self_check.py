@@ -13,7 +13,7 @@ from expertstream_native.formats import FORMATS
 from expertstream_native.isa import PORTABLE, Isa
 from expertstream_native.objects import Library
 
-ROWS, COLUMNS, TOKENS = 19, 768, 23  # odd enough to reach every kernel's partial tiles
+ROWS, COLUMNS, TOKENS = 19, 768, 23  # odd, so that kernels use partial tiles too
 Run = Callable[..., None]  # calls a routine, given its name and its arguments
 
 

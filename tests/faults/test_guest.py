@@ -231,6 +231,7 @@ def test_importing_and_using_it_leave_the_host_as_it_was(small_gguf):
             status = open("/proc/self/status").read().splitlines()
             return (
                 [line for line in status if line.startswith(("SigCgt", "SigIgn", "SigBlk"))],
+                [line for line in status if line.startswith("Cpus")],
                 dict(os.environ), os.getcwd(), list(sys.path), sys.getswitchinterval(),
                 sys.getrecursionlimit(), sys.excepthook, gc.isenabled(), gc.get_threshold(),
                 logging.root.level, list(logging.root.handlers), list(warnings.filters),
