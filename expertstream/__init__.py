@@ -7,9 +7,9 @@ from expertstream.errors import ExpertStreamError
 
 if TYPE_CHECKING:
     from expertstream.experts import Experts, open_experts
+    from expertstream.generate.reply import Answer, Reasoning
     from expertstream.model import Model, load
     from expertstream.store.slot_store import SlotStore
-    from expertstream.text.reply import Answer, Reasoning
     from expertstream.text.tool_calls import ToolCall
 
 __all__ = [
@@ -31,8 +31,8 @@ _HOMES = {
     "Model": "model",
     "load": "model",
     "SlotStore": "store.slot_store",
-    "Answer": "text.reply",
-    "Reasoning": "text.reply",
+    "Answer": "generate.reply",
+    "Reasoning": "generate.reply",
     "ToolCall": "text.tool_calls",
 }
 

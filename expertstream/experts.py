@@ -17,11 +17,11 @@ from expertstream.checkpoint import (
     open_checkpoint,
     towers_from_arrays,
 )
+from expertstream.compute.jit import F32x2, I32x2
+from expertstream.compute.tape import Tape
 from expertstream.errors import InputError
 from expertstream.handle import Handle
 from expertstream.kernels.activation import ACTIVATIONS, Activation
-from expertstream.kernels.jit import F32x2, I32x2
-from expertstream.kernels.tape import Tape
 from expertstream.models.architectures import expert_activation
 from expertstream.runtime.plan import Needs
 from expertstream.runtime.runtime import Runtime

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor, find_towers, open_headers
+from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.checkpoint.sources import shard_names
 from expertstream.checkpoint.tensor_types import UNKNOWN_TYPE
-from expertstream.checkpoint.tower_names import stated_number
 from expertstream.errors import CheckpointError
 from expertstream.models.architectures import Obstacle, survey, unknown_architecture, unknown_types
 from expertstream.models.weights import ON_DISK
@@ -104,12 +104,10 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
             runnable=not any(gap.fatal for gap in gaps),
             experts_usable=bool(towers) and not (checkpoint.problems or unknown_types(tower_types)),
             missing=gaps,
-            layers=_stated(checkpoint, "block_count", "num_hidden_layers"),
+            layers=_stated(checkpoint, "block_count"),
             expert_layers=len(towers),
             experts=max((layer.experts for layer in towers.values()), default=None),
-            experts_per_token=_stated(
-                checkpoint, "expert_used_count", "num_experts_per_tok", "top_k_experts"
-            ),
+            experts_per_token=_stated(checkpoint, "expert_used_count"),
             expert_bytes=sum(role.bytes for role in roles if role.routed),
             table_bytes=table_bytes,
             dense_bytes=sum(role.bytes for role in roles if not role.routed) - table_bytes,
@@ -118,9 +116,9 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
         )
 
 
-def _stated(checkpoint: Checkpoint, *keys: str) -> int | None:
+def _stated(checkpoint: Checkpoint, key: str) -> int | None:
     try:
-        return stated_number(checkpoint, *keys)
+        return Hyperparameters(checkpoint).stated(key)
     except CheckpointError:
         return None  # the survey names it
 

@@ -14,8 +14,9 @@ import numpy as np
 from expertstream import text
 from expertstream.checkpoint import open_checkpoint
 from expertstream.errors import ContextFullError, InputError, UnsupportedError
+from expertstream.generate.completion import Completion
+from expertstream.generate.sampler import Sampling
 from expertstream.handle import Handle
-from expertstream.runtime.answer import Completion
 from expertstream.runtime.backend import Backend, PromptProgress
 from expertstream.runtime.engine import Engine
 from expertstream.settings import resolve, variable
@@ -83,14 +84,14 @@ def _check_room(tokens: int, context: int) -> None:
         )
 
 
-def _sampling(options: Mapping[str, Any]) -> text.Sampling:
-    known = [field.name for field in fields(text.Sampling)]
+def _sampling(options: Mapping[str, Any]) -> Sampling:
+    known = [field.name for field in fields(Sampling)]
     if unknown := options.keys() - known:
         raise InputError(
             f"there is no option {min(unknown)!r}; the options are max_tokens, stop, logprobs, "
             f"special, progress, {', '.join(known)}"
         )
-    return text.Sampling(**{name: value for name, value in options.items() if value is not None})
+    return Sampling(**{name: value for name, value in options.items() if value is not None})
 
 
 def _with_system(messages: Messages, system: str | None) -> Messages:
@@ -145,7 +146,7 @@ class Model(Handle):
         progress: PromptProgress | None = None,
         **sampling: Any,
     ) -> Completion:
-        """Continue a text, piece by piece. `sampling` has the fields of `text.Sampling`.
+        """Continue a text, piece by piece. `sampling` has the fields of `Sampling`.
 
         `progress(done, total)` is called often during the prompt, and may raise to cancel.
         """

@@ -15,7 +15,7 @@ from typing import Any
 
 from expertstream.errors import SettingsError
 from expertstream.notices import warn
-from expertstream.system import physical_cores
+from expertstream.platform.system import physical_cores
 
 __all__ = [
     "KNOBS",

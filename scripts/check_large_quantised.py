@@ -15,8 +15,8 @@ import numpy as np
 import torch
 import transformers
 
-from expertstream import system
 from expertstream.integrations.transformers import from_pretrained
+from expertstream.platform import system
 
 LIMIT_BYTES = 1_500_000_000
 LAYERS, EXPERTS, WIDTH, VOCABULARY = 8, 64, 1024, 1024

@@ -16,8 +16,8 @@ from importlib.resources import files
 import torch
 import transformers
 
-from expertstream import system
 from expertstream.checkpoint import open_checkpoint
+from expertstream.platform import system
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS = 8

@@ -17,7 +17,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from expertstream import system
+from expertstream.platform import system
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.faults.mutants import Mutants

@@ -123,7 +123,7 @@ def main() -> None:
         print(json.dumps(time_llama_cpp(*work, repack=options.llama_side == "repack")))
         return
 
-    from expertstream.system import physical_cores
+    from expertstream.platform.system import physical_cores
 
     options.threads = options.threads or physical_cores()
     with tempfile.NamedTemporaryFile("w") as file:

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from expertstream.kernels.memory import Region
-from expertstream.kernels.tape import Processor, Tape
+from expertstream.compute.tape import Processor, Tape
+from expertstream.platform.memory import Region
 from tests import tiny
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

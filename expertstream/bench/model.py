@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import expertstream
-from expertstream import system
 from expertstream.bench.limits import Limits, measure_limits, measure_traffic
 from expertstream.bench.source import weight_source
 from expertstream.bench.tokens import built_in_token_ids, read_token_ids
 from expertstream.errors import ContextFullError, InputError
+from expertstream.platform import system
 
 if TYPE_CHECKING:
     from expertstream.model import Model

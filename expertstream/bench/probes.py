@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from expertstream.checkpoint import ModelFile, row_bytes
+from expertstream.compute.tape import Processor, Tape
 from expertstream.kernels.linear import Matrix, linear
-from expertstream.kernels.memory import Region
-from expertstream.kernels.tape import Processor, Tape
+from expertstream.platform.memory import Region
 from expertstream.store.arena import footprint
 from expertstream.store.reader import Reader
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import expertstream
-from expertstream import system
 from expertstream.bench.source import weight_source
 from expertstream.bench.synthetic import Shape, route, write_towers
 from expertstream.errors import BudgetError, ExpertStreamError, InputError
 from expertstream.notices import notice, warn
+from expertstream.platform import system
 from expertstream.settings import Settings, format_size
 from expertstream.store.policies import PolicyOptions
 

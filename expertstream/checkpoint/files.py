@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from expertstream.checkpoint.mapping import FileMapping
+from expertstream.checkpoint.retries import give_up
 from expertstream.errors import CheckpointError, ReadError
+from expertstream.platform.mapping import FileMapping
 
-READ_RETRIES = 4
-_PASSING_FAULTS = (errno.EINTR, errno.EIO, errno.EAGAIN)
 _LARGEST_READ = 1 << 30  # macOS refuses reads of 2 GiB
 
 
@@ -56,7 +55,7 @@ class ModelFile:
         self._direct_fd: int | None = None
         self._direct_tried = False
         self._change: str | None = None
-        # Set by a signal handler that has put zeros in place of the mapping: kernels/bus_guard.py.
+        # Set by a signal handler that has put zeros in place of the mapping: platform/bus_guard.py.
         self.fault_address = ctypes.c_int64()
 
     def __repr__(self) -> str:
@@ -81,17 +80,11 @@ class ModelFile:
                 count = os.preadv(self.fd, [view[done : done + _LARGEST_READ]], offset + done)
             except OSError as error:
                 self._check_open()
-                faults += 1
-                if error.errno in _PASSING_FAULTS and faults <= READ_RETRIES:
-                    continue
-                raise ReadError(
-                    f"Cannot read {self} at offset {offset + done}: {error.strerror}."
-                ) from error
-            if count == 0:
-                raise ReadError(
-                    f"{self} ends before offset {offset + done}: it was truncated while in use."
-                )
-            done += count
+                count = -(error.errno or errno.EIO)
+            if count > 0:
+                done += count
+            elif failure := give_up(self, offset + done, count, faults := faults + 1):
+                raise failure
         # A close in another thread may have handed our descriptor's number to another file.
         self._check_open()
 

@@ -19,7 +19,7 @@ from expertstream.checkpoint.sources import (
     INDEX_SUFFIX,
     Folder,
     LocalFolder,
-    Source,
+    Location,
     is_gguf_name,
     list_files,
     list_models,
@@ -46,7 +46,7 @@ _TIMEOUT_S = 30
 _SMALLEST_FETCH = 128 << 10
 
 
-def hub_source(repo: str, quant: str | None, download: bool) -> Source:
+def hub_source(repo: str, quant: str | None, download: bool) -> Location:
     name = f"{repo}:{quant}" if quant else repo
     cached = _cached(repo, quant, name)
     if cached and (is_gguf_name(cached.entry) or cached.folder.has(_TOKENIZER)):
@@ -59,8 +59,8 @@ def hub_source(repo: str, quant: str | None, download: bool) -> Source:
         raise
     entry = _choose(repo, list_models(remote.sizes), quant)
     if not download:
-        return cached or Source(remote, entry, name)
-    return Source(_download(remote, entry), entry, name)
+        return cached or Location(remote, entry, name)
+    return Location(_download(remote, entry), entry, name)
 
 
 def _quant_of(entry: str) -> str:
@@ -106,7 +106,7 @@ def _cache_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
-def _cached(repo: str, quant: str | None, name: str) -> Source | None:
+def _cached(repo: str, quant: str | None, name: str) -> Location | None:
     """The model, if all its weights are in the cache. The network is not asked for a newer one."""
     root = _cache_folder(repo)
     try:
@@ -115,7 +115,7 @@ def _cached(repo: str, quant: str | None, name: str) -> Source | None:
         needed = _weight_files(folder, entry) + ([] if is_gguf_name(entry) else [CONFIG])
     except (OSError, ValueError, CheckpointError):
         return None
-    return Source(folder, entry, name) if all(map(folder.has, needed)) else None
+    return Location(folder, entry, name) if all(map(folder.has, needed)) else None
 
 
 @contextmanager

@@ -29,7 +29,7 @@ from expertstream.checkpoint.sources import (
     CONFIG,
     INDEX_SUFFIX,
     MODEL_SUFFIXES,
-    Source,
+    Location,
     local_source,
     model_stem,
     shard_names,
@@ -66,7 +66,7 @@ def _open(source: str | os.PathLike[str], headers_only: bool) -> Checkpoint:
         raise
 
 
-def _find(source: str | os.PathLike[str], headers_only: bool) -> Source:
+def _find(source: str | os.PathLike[str], headers_only: bool) -> Location:
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str) or not text:
         raise InputError(f"A model is a path or a hub name such as org/repo, not {source!r}.")
@@ -93,7 +93,7 @@ def _find(source: str | os.PathLike[str], headers_only: bool) -> Source:
 class _Assembly:
     """Gathers the shards of one model."""
 
-    def __init__(self, source: Source, headers_only: bool) -> None:
+    def __init__(self, source: Location, headers_only: bool) -> None:
         self.source = source
         self.folder = source.folder
         self.headers_only = headers_only

@@ -41,7 +41,7 @@ class LocalFolder:
 
 
 @dataclass(frozen=True)
-class Source:
+class Location:
     folder: Folder
     entry: str  # a whole model, any one of its shards, or their index
     name: str = ""  # for people, where the files' own names are not the best
@@ -99,7 +99,7 @@ def some(names: list[str], most: int = 40) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
-def local_source(path: Path) -> Source:
+def local_source(path: Path) -> Location:
     path = path.absolute()
     if path.is_dir():
         path /= _only_model(path)
@@ -107,7 +107,7 @@ def local_source(path: Path) -> Source:
         path = path.parent / _only_model(path.parent)
     while _link_left_its_set(path):
         path = path.parent / path.readlink()
-    return Source(LocalFolder(path.parent), path.name)
+    return Location(LocalFolder(path.parent), path.name)
 
 
 def _only_model(folder: Path) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from expertstream.checkpoint import limits
 from expertstream.checkpoint.contents import Checkpoint, Tensor
+from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.errors import CheckpointError, UnsupportedError
 
 STACKED = -1  # in place of an expert's number, for a tensor that holds them all
@@ -48,25 +49,6 @@ class LayerTensors:
     gated: bool = False  # whether any layer of the model has a gate tower
 
 
-def stated_number(checkpoint: Checkpoint, *keys: str) -> int | None:
-    """The first of these settings that has one value for the whole model."""
-    settings = checkpoint.metadata
-    if isinstance(settings.get("text_config"), dict):
-        settings = settings["text_config"]
-    prefix = f"{checkpoint.architecture}." if checkpoint.format == "gguf" else ""
-    for key in keys:
-        value = settings.get(prefix + key)
-        if not value or isinstance(value, list):  # a list has a value for each layer
-            continue
-        if type(value) not in (int, float) or value < 0 or value % 1:
-            raise CheckpointError(
-                f"{checkpoint.name}: the setting {prefix}{key} is {value!r:.40}, "
-                "and must be a positive whole number."
-            )
-        return int(value)
-    return None
-
-
 def group_expert_tensors(checkpoint: Checkpoint) -> dict[int, LayerTensors]:
     layers: dict[int, LayerTensors] = defaultdict(LayerTensors)
     main_layers = _main_layer_count(checkpoint)
@@ -102,10 +84,8 @@ def group_expert_tensors(checkpoint: Checkpoint) -> dict[int, LayerTensors]:
 
 def _main_layer_count(checkpoint: Checkpoint) -> int | None:
     """Multi-token-prediction layers come last. GGUF counts them in; config.json does not."""
-    if checkpoint.format != "gguf":
-        return stated_number(checkpoint, "num_hidden_layers")
-    count = stated_number(checkpoint, "block_count")
-    skipped = stated_number(checkpoint, "nextn_predict_layers") or 0
+    settings = Hyperparameters(checkpoint)
+    count, skipped = settings.stated("block_count"), settings.stated("nextn_predict_layers") or 0
     if count and skipped >= count:
         raise CheckpointError(
             f"{checkpoint.name}: the setting {checkpoint.architecture}.nextn_predict_layers is "

@@ -7,17 +7,15 @@ import numpy as np
 
 from expertstream.checkpoint.contents import Checkpoint, Tensor
 from expertstream.checkpoint.files import ModelFile
+from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.checkpoint.tensor_types import FLOAT_TYPES, WEIGHT_TYPES, row_bytes
 from expertstream.checkpoint.tower_names import (
     STACKED,
     ExpertTensors,
     LayerTensors,
     group_expert_tensors,
-    stated_number,
 )
 from expertstream.errors import CheckpointError, UnsupportedError
-
-_EXPERT_COUNT_KEYS = ("expert_count", "num_local_experts", "num_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -157,7 +155,7 @@ def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerT
     if extra := (weights.keys() | tensors.biases.keys()) - set(roles):
         raise CheckpointError(f"{where}: the experts have {min(extra)} tensors that fit no tower.")
 
-    stated = stated_number(checkpoint, *_EXPERT_COUNT_KEYS)
+    stated = Hyperparameters(checkpoint).stated("expert_count")
     experts = stated or 1 + max(max(weights[role]) for role in roles)
     towers = {role: _tower(where, weights[role], experts) for role in roles}
     _refuse_transposed(checkpoint, towers)
@@ -221,7 +219,11 @@ def _refuse_transposed(checkpoint: Checkpoint, towers: Mapping[str, Tower]) -> N
         transposed = (up.rows, up.columns) == (down.columns, 2 * down.rows)
     else:
         up = towers["up"]
-        width = stated_number(checkpoint, "hidden_size")
+        width = (
+            Hyperparameters(checkpoint).stated("embedding_length")
+            if checkpoint.format != "gguf"
+            else None
+        )
         transposed = up.rows == down.columns == width and up.columns == down.rows != width
     if transposed:
         raise UnsupportedError(

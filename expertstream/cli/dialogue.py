@@ -7,10 +7,10 @@ from expertstream.cli.figures import PromptBar, usage_lines
 from expertstream.cli.markdown import MarkdownScreen
 from expertstream.cli.screen import PlainScreen
 from expertstream.errors import ContextFullError, InputError
+from expertstream.generate.completion import Completion, Usage
+from expertstream.generate.reply import Answer, Reasoning
 from expertstream.model import Model
-from expertstream.runtime.answer import Completion, Usage
 from expertstream.settings import format_size
-from expertstream.text.reply import Answer, Reasoning
 from expertstream.text.thinking import EFFORTS
 
 COMMANDS = {

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from expertstream import settings, system
+from expertstream import settings
 from expertstream.cli.options import JsonFlag, Knobs, with_knobs
 from expertstream.cli.output import tell, write_json, write_table
+from expertstream.platform import system
 
 
 @with_knobs

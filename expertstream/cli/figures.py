@@ -11,14 +11,14 @@ from expertstream.settings import format_size
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from expertstream.runtime.answer import Phase, Usage
+    from expertstream.generate.completion import PhaseUsage, Usage
 
 QUIET_SECONDS = 0.7  # a prompt that is done by then gets no bar
 REDRAW_SECONDS = 0.2
 
 
 def usage_lines(usage: Usage, streamed: bool) -> list[str]:
-    def speed(phase: Phase) -> str:
+    def speed(phase: PhaseUsage) -> str:
         if not phase.tokens:
             return ""
         hits = f", hit rate {phase.hit_rate:.1%}" if streamed else ""

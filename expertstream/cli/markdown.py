@@ -11,7 +11,7 @@ from rich.style import Style
 from rich.text import Text
 
 from expertstream.cli.output import without_controls
-from expertstream.interrupts import uninterrupted
+from expertstream.platform.interrupts import uninterrupted
 
 Lines = list[list[Segment]]
 DRAWING_SHARE = 0.03  # of the time: the model wants every core

@@ -51,7 +51,7 @@ def run(
     ] = None,
 ) -> None:
     """Answer one prompt."""
-    from expertstream.text.reply import Answer, Reasoning
+    from expertstream.generate.reply import Answer, Reasoning
 
     options = asking.given(
         max_tokens=max_tokens,

@@ -18,8 +18,8 @@ from expertstream.cli.trace_options import (
 )
 from expertstream.errors import InputError
 from expertstream.notices import warn
+from expertstream.platform.system import available_memory
 from expertstream.settings import format_size, parse_size, resolve
-from expertstream.system import available_memory
 
 if TYPE_CHECKING:
     from expertstream.routing.simulation import Result

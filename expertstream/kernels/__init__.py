@@ -1,1 +1,1 @@
-"""Compiled code: threads, the tape that a pass is recorded on, and the operations on it."""
+"""The mathematics of a model. Calling an operation records its kernels on a tape."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertstream.kernels.intrinsics import fma, scale_by_power_of_two
-from expertstream.kernels.jit import F32x1, F32x2, inline, kernel
-from expertstream.kernels.tape import Tape
+from expertstream.compute.intrinsics import fma, scale_by_power_of_two
+from expertstream.compute.jit import F32x1, F32x2, inline, kernel
+from expertstream.compute.tape import Tape
 
 
 class Curve(IntEnum):

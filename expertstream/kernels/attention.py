@@ -10,13 +10,13 @@ import numpy as np
 from expertstream_native.attention import PADDING, PAGE
 from numpy.typing import NDArray
 
-from expertstream.kernels.intrinsics import at, call_native
-from expertstream.kernels.jit import ArraySpec, F32x1, F32x2, F32x3, I32x1, I64x1, kernel
-from expertstream.kernels.memory import round_up
-from expertstream.kernels.native import SharedRoutines
-from expertstream.kernels.tape import Tape
+from expertstream.compute.intrinsics import at, call_native
+from expertstream.compute.jit import ArraySpec, F32x1, F32x2, F32x3, I32x1, I64x1, kernel
+from expertstream.compute.native import SharedRoutines
+from expertstream.compute.tape import Tape
+from expertstream.platform.memory import round_up
 
-__all__ = ["PADDING", "PAGE", "Pages", "Span", "attend", "remember"]
+__all__ = ["PADDING", "PAGE", "Pages", "Span", "attend", "write_kv"]
 
 Pages = Annotated[NDArray[np.uint16], ArraySpec("uint16", 4)]  # [page, head, position, float16s]
 QUERIES = 48  # that one task takes over a page while it is in the first-level cache
@@ -42,18 +42,18 @@ class _Work(NamedTuple):
 
 
 @kernel
-def _remember(token: int, /, x: F32x3, cache: Pages, span: Span, to_halves: int) -> None:
+def _write_kv(token: int, /, x: F32x3, cache: Pages, span: Span, to_halves: int) -> None:
     position = span.start[0] + token
     for head in range(x.shape[1]):
         row = cache[span.pages[position // PAGE], head, position % PAGE]
         call_native(to_halves, (at(x[token, head]), at(row), x.shape[2]))
 
 
-def remember(tape: Tape, x: F32x2, cache: Pages, span: Span) -> None:
+def write_kv(tape: Tape, x: F32x2, cache: Pages, span: Span) -> None:
     """Put the pass's keys or values, [tokens, heads * size], in the cache."""
     by_head = x.reshape(len(x), cache.shape[1], -1)
     assert by_head.shape[2] <= cache.shape[3]
-    tape.add(_remember.bind(by_head, cache, span, tape.native.shared.to_halves), len(x))
+    tape.add(_write_kv.bind(by_head, cache, span, tape.native.shared.to_halves), len(x))
 
 
 @kernel

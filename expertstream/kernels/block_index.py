@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expertstream.compute.intrinsics import at, call_native, view
+from expertstream.compute.jit import F32x1, F32x2, F32x3, I32x1, I32x2, I64x1, I64x2, inline, kernel
+from expertstream.compute.tape import Tape
 from expertstream.kernels.attention import PAGE, Pages, Span
-from expertstream.kernels.intrinsics import at, call_native, view
-from expertstream.kernels.jit import F32x1, F32x2, F32x3, I32x1, I32x2, I64x1, I64x2, inline, kernel
-from expertstream.kernels.tape import Tape
 
 _LOW_HALF = 2**32 - 1
 

@@ -3,11 +3,12 @@
 import numpy as np
 from expertstream_native.block_matmul import TOKENS
 
-from expertstream.kernels.intrinsics import view
-from expertstream.kernels.jit import address_of, kernel
+from expertstream.compute.intrinsics import view
+from expertstream.compute.jit import kernel
+from expertstream.compute.native import MANY_TOKENS
+from expertstream.compute.tape import Tape
 from expertstream.kernels.linear import multiply, prepare_inputs
-from expertstream.kernels.native import MANY_TOKENS
-from expertstream.kernels.tape import Tape
+from expertstream.platform.memory import address_of
 
 
 @kernel

@@ -1,9 +1,9 @@
 """A short causal convolution over tokens, channel by channel."""
 
+from expertstream.compute.intrinsics import fma
+from expertstream.compute.jit import F32x2, kernel
+from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import sigmoid
-from expertstream.kernels.intrinsics import fma
-from expertstream.kernels.jit import F32x2, kernel
-from expertstream.kernels.tape import Tape
 
 _CHANNELS = 1024  # in one task
 

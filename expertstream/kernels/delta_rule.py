@@ -12,12 +12,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from expertstream.compute.intrinsics import add_unordered
+from expertstream.compute.jit import ArraySpec, F32x1, F32x2, F32x3, kernel
+from expertstream.compute.lanes import LANES, load, spread, store, times, times_plus
+from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import sigmoid
-from expertstream.kernels.intrinsics import add_unordered
-from expertstream.kernels.jit import ArraySpec, F32x1, F32x2, F32x3, kernel
-from expertstream.kernels.lanes import LANES, load, spread, store, times, times_plus
 from expertstream.kernels.rowwise import sum_of_squares
-from expertstream.kernels.tape import Tape
 
 State = Annotated[NDArray[np.float32], ArraySpec("float32", 4)]  # [head, strip, key, lane]
 DECAY, RATE, OVERLAP = range(3)  # what a token's head needs besides vectors. The last is q @ k

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from expertstream.compute.jit import F32x1, F32x2, I32x2, kernel
+from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import sigmoid
-from expertstream.kernels.jit import F32x1, F32x2, I32x2, kernel
-from expertstream.kernels.tape import Tape
 
 
 @kernel

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from expertstream_native.block_matmul import ROWS, TOKENS
 
-from expertstream.kernels.intrinsics import at, call_native
-from expertstream.kernels.jit import F32x2, I64x2, U8x2, address_of, kernel
-from expertstream.kernels.memory import round_up
-from expertstream.kernels.native import MANY_TOKENS, input_row_bytes
+from expertstream.compute.intrinsics import at, call_native
+from expertstream.compute.jit import F32x2, I64x2, U8x2, kernel
+from expertstream.compute.native import MANY_TOKENS, input_row_bytes
+from expertstream.compute.tape import DENSE, Tape
 from expertstream.kernels.rowwise import add
-from expertstream.kernels.tape import DENSE, Tape
+from expertstream.platform.memory import address_of, round_up
 
 _TASK_BYTES = 256 << 10  # of weights: they stay in the second-level cache for all the tokens
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertstream.kernels.jit import F32x1, I64x1, I64x2, kernel
-from expertstream.kernels.tape import Tape
+from expertstream.compute.jit import F32x1, I64x1, I64x2, kernel
+from expertstream.compute.tape import Tape
 
 
 class Hashing(NamedTuple):

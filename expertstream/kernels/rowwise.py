@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from expertstream.kernels.intrinsics import add_unordered
-from expertstream.kernels.jit import F32x1, F32x2, I64x1, inline, kernel
-from expertstream.kernels.tape import Tape
+from expertstream.compute.intrinsics import add_unordered
+from expertstream.compute.jit import F32x1, F32x2, I64x1, inline, kernel
+from expertstream.compute.tape import Tape
 
 
 @inline

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expertstream.compute.intrinsics import at, call_native
+from expertstream.compute.jit import F32x2, F32x3, I32x1, inline, kernel
+from expertstream.compute.native import SharedRoutines
+from expertstream.compute.tape import Tape
 from expertstream.kernels.attention import PAGE, Pages, Span
 from expertstream.kernels.block_index import Picks
-from expertstream.kernels.intrinsics import at, call_native
-from expertstream.kernels.jit import F32x2, F32x3, I32x1, inline, kernel
-from expertstream.kernels.native import SharedRoutines
-from expertstream.kernels.tape import Tape
 
 
 class _Work(NamedTuple):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from expertstream.compute.intrinsics import add_unordered
+from expertstream.compute.jit import F32x2, F32x3, kernel
+from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import sigmoid
-from expertstream.kernels.intrinsics import add_unordered
-from expertstream.kernels.jit import F32x2, F32x3, kernel
 from expertstream.kernels.rowwise import sum_of_squares
-from expertstream.kernels.tape import Tape
 
 
 @kernel

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from expertstream.kernels.jit import F32x2, I64x1, kernel
-from expertstream.kernels.tape import Tape
+from expertstream.compute.jit import F32x2, I64x1, kernel
+from expertstream.compute.tape import Tape
 
 
 @kernel

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expertstream.compute.intrinsics import add_unordered
+from expertstream.compute.jit import F32x1, F32x2, I32x2, inline, kernel
+from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import exp, sigmoid
-from expertstream.kernels.intrinsics import add_unordered
-from expertstream.kernels.jit import F32x1, F32x2, I32x2, inline, kernel
-from expertstream.kernels.tape import Tape
 
 _NO_BIAS = np.zeros(0, np.float32)
 

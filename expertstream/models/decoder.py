@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from expertstream.compute.jit import F32x2, I32x2
 from expertstream.kernels.gates import soft_cap
-from expertstream.kernels.jit import F32x2, I32x2
 from expertstream.kernels.linear import linear
 from expertstream.kernels.rowwise import add, note_non_finite, scale
 from expertstream.models.blocks.embedding import Embedding

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from expertstream.kernels.memory import Region
-from expertstream.kernels.tape import Processor, Tape
-from expertstream.moe.path import Path
+from expertstream.compute.tape import Processor, Tape
+from expertstream.moe.path import ExpertPath
+from expertstream.platform.memory import Region
 
 ALL_FINITE = 2**62
 
@@ -13,7 +13,12 @@ class Pass(Tape):
     """The caller sets `ids` and `start`, runs it, and reads `logits`."""
 
     def __init__(
-        self, processor: Processor, scratch: Region, tokens: int, path: Path, looks_ahead: bool
+        self,
+        processor: Processor,
+        scratch: Region,
+        tokens: int,
+        path: ExpertPath,
+        looks_ahead: bool,
     ) -> None:
         super().__init__(processor, scratch)
         self.tokens, self.path, self.looks_ahead = tokens, path, looks_ahead
@@ -21,4 +26,4 @@ class Pass(Tape):
         self.start = np.zeros(1, np.int64)  # the first token's position
         self.logits = np.zeros(0, np.float32)  # after the last token
         self.first_non_finite = np.full(1, ALL_FINITE)  # a layer's number
-        self.turns: dict[object, np.ndarray] = {}  # for each rotary embedding
+        self.rope_tables: dict[object, np.ndarray] = {}  # for each rotary embedding

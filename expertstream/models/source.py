@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 
 from expertstream.checkpoint import Checkpoint, LayerTowers
-from expertstream.models.cache import Cache
-from expertstream.models.hyperparameters import Hyperparameters
+from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.models.weights import Weights
+from expertstream.state.layout import Cache
 
 MOST_LAYERS = 1024
 # Scales for quantising activations, and tables that follow from the settings.

@@ -15,10 +15,10 @@ from expertstream_native.formats import FORMATS
 from numpy.typing import DTypeLike
 
 from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor
+from expertstream.compute.native import Native
 from expertstream.errors import CheckpointError
 from expertstream.kernels.linear import Matrix
-from expertstream.kernels.memory import HUGE_PAGE, Region, array_bytes, round_up
-from expertstream.kernels.native import Native
+from expertstream.platform.memory import HUGE_PAGE, Region, array_bytes, round_up
 
 _READ_BYTES, _READ_THREADS = 16 << 20, 4
 ON_DISK = {"per_layer_token_embd.weight"}  # may be a hundred GB, and is only ever read by the row

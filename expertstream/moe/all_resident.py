@@ -5,10 +5,10 @@ It makes the same calls on the table as `Streamed` does, so no count and no evic
 
 import numpy as np
 
-from expertstream.kernels.jit import I32x1, I32x2, I32x3, I64x1, I64x2, invoke, kernel
-from expertstream.kernels.tape import EXPERTS, Tape
-from expertstream.moe.compute import Pairs
-from expertstream.moe.job import Job
+from expertstream.compute.jit import I32x1, I32x2, I32x3, I64x1, I64x2, invoke, kernel
+from expertstream.compute.tape import EXPERTS, Tape
+from expertstream.moe.dispatch import Dispatch
+from expertstream.moe.kernels import Pairs
 from expertstream.store.ranking import PROMPT, Ranking
 from expertstream.store.table import Table
 from expertstream.store.table_kernels import IN_FLIGHT
@@ -53,12 +53,23 @@ class AllResident:
         self._table = table
         self.allowed = np.zeros(1, np.int64)
 
-    def record(self, tape: Tape, layer: int, job: Job) -> None:
-        """The step sets `job.done` if it has computed the layer."""
+    def record(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
+        """The step sets `dispatch.done` if it has computed the layer."""
         table = self._table
-        if len(job.ids) > 1 or job.needs_host or job.ids.size > len(table.ranking.ids):
+        if (
+            len(dispatch.ids) > 1
+            or dispatch.needs_host
+            or dispatch.ids.size > len(table.ranking.ids)
+        ):
             return
-        work = job.ids, job.pairs, job.compute_all.address, job.compute_all.frame_address
+        work = (
+            dispatch.ids,
+            dispatch.pairs,
+            dispatch.compute_all.address,
+            dispatch.compute_all.frame_address,
+        )
         books = table.entries, table.state.slot, table.state.tally, table.ranking
-        call = run_step.bind(layer, *work, *books, table.buffers[0].experts, self.allowed, job.done)
+        call = run_step.bind(
+            layer, *work, *books, table.buffers[0].experts, self.allowed, dispatch.done
+        )
         tape.add(call, account=EXPERTS)

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from expertstream.checkpoint import LayerTowers, tower_files
+from expertstream.compute.jit import I64x2
+from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.jit import I64x2, address_of
-from expertstream.kernels.tape import Tape
-from expertstream.moe.job import Job
-from expertstream.moe.path import Path
+from expertstream.moe.dispatch import Dispatch
+from expertstream.moe.path import ExpertPath
+from expertstream.platform.memory import address_of
 
 
-class Grouped(Path):
+class Grouped(ExpertPath):
     name = "grouped"
 
     def __init__(self, layers: Mapping[int, LayerTowers], activation: Activation) -> None:
@@ -28,8 +29,8 @@ class Grouped(Path):
     def _slices(self, layer: int) -> I64x2:
         return self._addresses[layer]
 
-    def _record_start(self, tape: Tape, layer: int, job: Job) -> None:
+    def _record_start(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
         pass
 
-    def _record_compute(self, tape: Tape, layer: int, job: Job) -> None:
-        job.record_compute()
+    def _record_compute(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
+        dispatch.record_compute()

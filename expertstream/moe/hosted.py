@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from expertstream.checkpoint import LayerTowers
+from expertstream.compute.jit import F32x1
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.jit import F32x1
 
 # Both work in place, and on one pair at a time, so that batching cannot change their rounding.
 HostActivation = Callable[[F32x1 | None, F32x1], None]  # gate and up; the result replaces up

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from expertstream.kernels.jit import I32x1
+from expertstream.compute.jit import I32x1
 from expertstream.store.store import Store
 
 START_ABOVE, STOP_BELOW = 0.2, 0.1  # the share of a token's time spent waiting for the disk

@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from expertstream.checkpoint import LayerTowers
+from expertstream.compute.jit import F32x2, I32x2, I64x2
+from expertstream.compute.native import require_type
+from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.jit import F32x2, I32x2, I64x2
-from expertstream.kernels.native import require_type
-from expertstream.kernels.tape import Tape
-from expertstream.moe.job import Job
+from expertstream.moe.dispatch import Dispatch
 
 Finish = Callable[[F32x2], F32x2]  # records the rest: the router's weights -> the layer's output
 
 
-class Path(ABC):
+class ExpertPath(ABC):
     """Layers go by the model's own numbers."""
 
     name: str
@@ -32,14 +32,14 @@ class Path(ABC):
 
     def start(self, tape: Tape, layer: int, x: F32x2, ids: I32x2) -> Finish:
         """Record a layer's experts. What is recorded before `Finish` runs while they load."""
-        job = Job(tape, self.layers[layer], self.activation, self._slices(layer), x, ids)
-        self._record_start(tape, layer, job)
+        dispatch = Dispatch(tape, self.layers[layer], self.activation, self._slices(layer), x, ids)
+        self._record_start(tape, layer, dispatch)
         if self.listener:
             self.listener(tape, layer, ids)
 
         def finish(weights: F32x2) -> F32x2:
-            self._record_compute(tape, layer, job)
-            return job.combine(weights)
+            self._record_compute(tape, layer, dispatch)
+            return dispatch.combine(weights)
 
         return finish
 
@@ -48,10 +48,10 @@ class Path(ABC):
         return np.zeros((self.layers[layer].experts, len(self.layers[layer].towers)), np.int64)
 
     @abstractmethod
-    def _record_start(self, tape: Tape, layer: int, job: Job) -> None: ...
+    def _record_start(self, tape: Tape, layer: int, dispatch: Dispatch) -> None: ...
 
     @abstractmethod
-    def _record_compute(self, tape: Tape, layer: int, job: Job) -> None: ...
+    def _record_compute(self, tape: Tape, layer: int, dispatch: Dispatch) -> None: ...
 
     def expect(self, tape: Tape, layer: int, ids: I32x2) -> None:  # noqa: B027
         """Record a guess at a later layer's experts."""
@@ -69,13 +69,13 @@ class Path(ABC):
         """Give back memory and threads."""
 
 
-class Rehearsal(Path):
+class Rehearsal(ExpertPath):
     """For a tape that is recorded only to be measured. It touches no file."""
 
     name = "rehearsal"
 
-    def _record_start(self, tape: Tape, layer: int, job: Job) -> None:
+    def _record_start(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
         pass
 
-    def _record_compute(self, tape: Tape, layer: int, job: Job) -> None:
+    def _record_compute(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
         pass

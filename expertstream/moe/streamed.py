@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Mapping
 
 from expertstream.checkpoint import LayerTowers
+from expertstream.compute.jit import I32x1, I32x2, I64x2
+from expertstream.compute.tape import EXPERTS, Processor, Tape
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.jit import I32x1, I32x2, I64x2
-from expertstream.kernels.tape import EXPERTS, Processor, Tape
 from expertstream.moe.all_resident import AllResident
-from expertstream.moe.job import Job
+from expertstream.moe.dispatch import Dispatch
 from expertstream.moe.lookahead import Lookahead
-from expertstream.moe.path import Path
+from expertstream.moe.path import ExpertPath
 from expertstream.settings import Settings
 from expertstream.store.store import OpenStep, Store
 
 
-class Streamed(Path):
+class Streamed(ExpertPath):
     name = "streamed"
 
     def __init__(
@@ -54,20 +54,20 @@ class Streamed(Path):
     def _slices(self, layer: int) -> I64x2:
         return self.store.addresses[self._index[layer]]
 
-    def _record_start(self, tape: Tape, layer: int, job: Job) -> None:
+    def _record_start(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
         index = self._index[layer]
-        self._all_resident.record(tape, index, job)
-        tape.add_python(lambda: self._start(index, job), unless=job.done)
+        self._all_resident.record(tape, index, dispatch)
+        tape.add_python(lambda: self._start(index, dispatch), unless=dispatch.done)
 
-    def _record_compute(self, tape: Tape, layer: int, job: Job) -> None:
+    def _record_compute(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
         index = self._index[layer]
-        tape.add_python(lambda: self._compute(index, job), unless=job.done)
+        tape.add_python(lambda: self._compute(index, dispatch), unless=dispatch.done)
 
-    def _start(self, layer: int, job: Job) -> None:
+    def _start(self, layer: int, dispatch: Dispatch) -> None:
         """The router has spoken: pin the first waves and start their reads."""
-        table, experts = self.store.table, job.routed()
-        table.observe(layer, job.ids, self._prompt)
-        if len(job.ids) == 1:
+        table, experts = self.store.table, dispatch.routed()
+        table.observe(layer, dispatch.ids, self._prompt)
+        if len(dispatch.ids) == 1:
             self._open.append(self.store.open_step(layer, experts))
             self.lookahead.judge(layer, experts)
             return
@@ -75,13 +75,13 @@ class Streamed(Path):
         table.order(layer, experts)
         size, self._open_at_once = table.plan_waves(layer, self._overlap)
         self._waves.extend(experts[start : start + size] for start in range(0, len(experts), size))
-        self._open_waves(layer, job)
+        self._open_waves(layer, dispatch)
 
-    def _open_waves(self, layer: int, job: Job) -> None:
+    def _open_waves(self, layer: int, dispatch: Dispatch) -> None:
         while self._waves and len(self._open) < self._open_at_once:
             self._open.append(self.store.open_step(layer, self._waves.popleft()))
 
-    def _compute(self, layer: int, job: Job) -> None:
+    def _compute(self, layer: int, dispatch: Dispatch) -> None:
         store = self.store
         while self._open:
             step = self._open[0]
@@ -90,10 +90,10 @@ class Streamed(Path):
                 ready = store.take_ready(step, 1 if self._overlap else step.unfinished)
                 self.lookahead.read_if_idle()
                 start = time.perf_counter_ns()
-                job.compute(ready)
+                dispatch.compute(ready)
                 self._spent[EXPERTS] += time.perf_counter_ns() - start
             store.close_step(self._open.popleft())
-            self._open_waves(layer, job)
+            self._open_waves(layer, dispatch)
 
     def recover(self) -> None:
         self._waves.clear()

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from expertstream.kernels.jit import Call, F64x2
+from expertstream.compute.jit import Call, F64x2
 from expertstream.routing import replay_kernels as kernels
 from expertstream.routing.replay_kernels import NEVER, STALE, Audit, Script
 from expertstream.routing.trace import Trace

@@ -4,7 +4,7 @@ the future: for Belady's policy, and to judge another policy's victims.
 
 from typing import NamedTuple
 
-from expertstream.kernels.jit import (
+from expertstream.compute.jit import (
     F64x2,
     I32x1,
     I32x2,

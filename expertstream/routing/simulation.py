@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from expertstream.compute.jit import F64x2
 from expertstream.errors import InputError
-from expertstream.kernels.jit import F64x2
 from expertstream.routing.replay import Outcome, Replayer
 from expertstream.routing.trace import Trace
 from expertstream.settings import parse_size

@@ -12,9 +12,12 @@ from expertstream.models.architectures import build_decoder, expert_activation
 from expertstream.models.forward import ALL_FINITE, Pass
 from expertstream.runtime.backend import PromptProgress
 from expertstream.runtime.plan import Needs
-from expertstream.runtime.prefixes import DiskPrefixes, Folder, Prefixes, root_key, snapshot_bytes
 from expertstream.runtime.runtime import Runtime
 from expertstream.settings import Settings
+from expertstream.state.disk import DiskPrefixes, root_key
+from expertstream.state.files import Folder
+from expertstream.state.prefixes import Prefixes
+from expertstream.state.snapshots import snapshot_bytes
 from expertstream.text import tokenizer_memory_estimate
 
 

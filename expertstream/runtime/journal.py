@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from expertstream.checkpoint import LayerTowers, tower_files
+from expertstream.compute.jit import F64x2, I32x2, I64x1, kernel
+from expertstream.compute.tape import Tape
 from expertstream.errors import InputError
-from expertstream.kernels.jit import F64x2, I32x2, I64x1, kernel
-from expertstream.kernels.tape import Tape
 from expertstream.notices import warn
 from expertstream.routing.profile import Profile, ProfileError, read_profile, write_profile
 from expertstream.routing.trace_format import TraceWriter
@@ -16,7 +16,7 @@ from expertstream.runtime.plan import Needs, Plan
 from expertstream.settings import Settings, variable
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.store import Store
-from expertstream.store.table import new_usage
+from expertstream.store.table import new_routing_counts
 
 _SAMPLE_BYTES = 4096
 _JOTTED_K = 64
@@ -43,7 +43,7 @@ class Journal:
         self._needs, self._settings = needs, settings
         self._index = {number: index for index, number in enumerate(needs.layers)}
         self._name = _model_name(tower_files(needs.layers)[0].path)
-        self._usage = new_usage(len(needs.layers), needs.experts)
+        self._counts = new_routing_counts(len(needs.layers), needs.experts)
         self._profile: Profile | None = None
         self._store: Store | None = None
         self._writer: TraceWriter | None = None
@@ -58,7 +58,7 @@ class Journal:
             self._identity()  # now, while the files are surely open
             if path.exists():
                 self._profile = read_profile(path)
-                shape = self._usage.uses.shape
+                shape = self._counts.uses.shape
                 self._profile.require_match(path, self._name, shape, self._identity())
             elif not path.parent.is_dir():
                 raise ProfileError(f"cannot write the profile {path}: its folder does not exist")
@@ -71,7 +71,7 @@ class Journal:
         """Returns whether the path must call `listen`. A store counts for the profile by itself."""
         self._store, self._fixed_bytes = store, plan.fixed_bytes
         if store:
-            self._usage = store.table.usage
+            self._counts = store.table.routing_counts
         if path := self._settings.trace:
             shape = self._needs.experts, self._needs.slice_bytes
             policy = PolicyOptions.of(self._settings)
@@ -139,8 +139,8 @@ class Journal:
             self._writer.batch(layer, ids, self._prompt, max(0, self._end - tokens), wave, depth)
             self._decoded += not self._prompt
         if self._settings.profile and not store:
-            self._usage.uses[layer] += np.bincount(ids.ravel(), minlength=self._needs.experts)
-            self._usage.tokens[layer] += tokens
+            self._counts.uses[layer] += np.bincount(ids.ravel(), minlength=self._needs.experts)
+            self._counts.tokens[layer] += tokens
 
     def save_profile(self, path: Path | None = None) -> None:
         path = path or self._settings.profile
@@ -150,15 +150,15 @@ class Journal:
             raise InputError("a grouped model learns a profile only if opened with profile=PATH")
         if path.exists():
             read_profile(path)  # never replace a file of another kind
-        blank = Profile(self._name, "", 0.0, np.zeros(self._usage.uses.shape))
-        learned = (self._profile or blank).updated(*self._usage)
+        blank = Profile(self._name, "", 0.0, np.zeros(self._counts.uses.shape))
+        learned = (self._profile or blank).updated(*self._counts)
         write_profile(path, Profile(self._name, self._identity(), learned.tokens, learned.rates))
 
     def close(self) -> None:
         if self._writer:
             self._summarise(self._writer)
             self._writer.close()
-        if self._settings.profile and self._usage.tokens.any():
+        if self._settings.profile and self._counts.tokens.any():
             try:
                 self.save_profile()
             except InputError as error:

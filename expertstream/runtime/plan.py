@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from expertstream import system
 from expertstream.checkpoint import LayerTowers
 from expertstream.errors import BudgetError
-from expertstream.kernels.memory import HUGE_PAGE, round_up
+from expertstream.platform import system
+from expertstream.platform.memory import HUGE_PAGE, round_up
 from expertstream.settings import Settings, format_size, variable
 from expertstream.store.arena import arena_bytes, footprint
 from expertstream.store.disks import ThreadDisk

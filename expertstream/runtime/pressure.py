@@ -2,7 +2,7 @@
 
 import time
 
-from expertstream import system
+from expertstream.platform import system
 from expertstream.runtime.plan import headroom
 
 SECONDS_BETWEEN_LOOKS = 1.0

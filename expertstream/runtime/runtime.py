@@ -8,21 +8,21 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 
-from expertstream import system
-from expertstream.checkpoint import LayerTowers, ModelFile, tower_files
-from expertstream.errors import BudgetError, InputError
-from expertstream.interrupts import uninterrupted
-from expertstream.kernels import compiled
+from expertstream.checkpoint import LayerTowers, MemoryFile, ModelFile, tower_files
+from expertstream.compute import compiled
+from expertstream.compute.jit import compile_ahead
+from expertstream.compute.tape import DENSE, EXPERTS, Processor, Tape
+from expertstream.errors import BudgetError, InputError, ReadError
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.bus_guard import BusGuard
-from expertstream.kernels.jit import compile_ahead
-from expertstream.kernels.memory import Region
-from expertstream.kernels.tape import DENSE, EXPERTS, Processor, Tape
 from expertstream.moe import all_resident
 from expertstream.moe.grouped import Grouped
-from expertstream.moe.path import Path, Rehearsal
+from expertstream.moe.path import ExpertPath, Rehearsal
 from expertstream.moe.streamed import Streamed
 from expertstream.notices import notice, warn
+from expertstream.platform import system
+from expertstream.platform.bus_guard import BusGuard
+from expertstream.platform.interrupts import uninterrupted
+from expertstream.platform.memory import Region
 from expertstream.runtime.journal import Journal
 from expertstream.runtime.plan import Needs, Plan, make_plan, with_store
 from expertstream.runtime.pressure import Pressure
@@ -65,7 +65,7 @@ class Runtime:
         self.settings, self._policy = settings, PolicyOptions.of(settings)
         self._resident_before = system.resident_bytes()
         self._files = files or tower_files(layers)
-        self.path: Path = Rehearsal(layers, activation)
+        self.path: ExpertPath = Rehearsal(layers, activation)
         self.store: Store | None = None
         self.passes = self._busy_ns = 0
         self._lock, self._process, self._warned = threading.RLock(), os.getpid(), False
@@ -104,9 +104,12 @@ class Runtime:
         return plan
 
     def open(self, needs: Needs) -> None:
-        guard = BusGuard()
+        guard = BusGuard(compiled.library)
         self.resources.callback(guard.close)
-        guard.watch(tower_files(needs.layers))
+        for file in tower_files(needs.layers):
+            if not isinstance(file, MemoryFile):
+                with suppress(ReadError):
+                    guard.watch(file.mapped(), file.fault_address)
         self.needs, self.plan = needs, self.make_plan(needs)
         # Nothing in `resources` may lead back to us, or a forgotten model would never be freed.
         towers_only = Needs(needs.layers, needs.top_k, scratch_bytes=lambda batch: 0)

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator
 
+from expertstream.generate.generation import StopStrings
+from expertstream.generate.reply import Answer, Part, reply_parser
 from expertstream.model import Model
 from expertstream.serve.failures import ApiError
 from expertstream.serve.job import Delta, Job
 from expertstream.serve.prepare import Reply
 from expertstream.text import Tokenizer
-from expertstream.text.generation import StopStrings
-from expertstream.text.reply import Answer, Part, reply_parser
 from expertstream.text.tool_calls import ToolCall
 
 

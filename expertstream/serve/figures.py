@@ -9,9 +9,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from expertstream import system
+from expertstream.generate.completion import PhaseUsage, Usage
 from expertstream.model import Model
-from expertstream.runtime.answer import Phase, Usage
+from expertstream.platform import system
 from expertstream.serve.job import Job
 
 RECENT_REQUESTS = 64
@@ -127,7 +127,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _phase(name: str, phase: Phase) -> dict[str, Any]:
+def _phase(name: str, phase: PhaseUsage) -> dict[str, Any]:
     return {
         f"{name}_tok_s": phase.tokens_per_second,
         f"{name}_hit_rate": phase.hit_rate if phase.counters.steps else None,

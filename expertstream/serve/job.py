@@ -7,12 +7,12 @@ import time
 import uuid
 from dataclasses import dataclass
 
-from expertstream.runtime.answer import Usage
+from expertstream.generate.completion import Usage
+from expertstream.generate.generation import Piece
+from expertstream.generate.reply import Part
 from expertstream.serve.failures import ApiError, as_api_error
 from expertstream.serve.limits import MOST_UNSENT
 from expertstream.serve.prepare import Order
-from expertstream.text import Piece
-from expertstream.text.reply import Part
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,11 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
+from expertstream.generate.sampler import Sampling
 from expertstream.model import Model
 from expertstream.serve.failures import ApiError, invalid, unsupported
 from expertstream.serve.limits import MOST_HELD_LOGPROBS
 from expertstream.serve.schema import ChatBody, CompletionBody, GenerationBody, parse
-from expertstream.text import Sampling
 from expertstream.text.reply_formats import ReplyFormat, reply_format
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

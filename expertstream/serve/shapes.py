@@ -5,9 +5,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from expertstream.generate.generation import Piece
+from expertstream.generate.reply import Answer, Reasoning
 from expertstream.serve.job import Delta, Job
-from expertstream.text import Piece, Tokenizer
-from expertstream.text.reply import Answer, Reasoning
+from expertstream.text import Tokenizer
 from expertstream.text.tool_calls import ToolCall
 
 Json = dict[str, Any]

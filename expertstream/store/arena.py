@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterable
 
-from expertstream.kernels.memory import Region, round_up
+from expertstream.platform.memory import Region, round_up
 from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
 
 SECTOR = 4096  # direct reads are aligned to this, which suits both common sector sizes

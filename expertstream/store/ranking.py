@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertstream.kernels.jit import F64x1, F64x2, I32x1, I64x1
+from expertstream.compute.jit import F64x1, F64x2, I32x1, I64x1
 
 # Only the last tokens of a larger batch are shown to the policy, which would forget the others.
 MAX_IDS = 1 << 15

@@ -1,20 +1,17 @@
 """Fills slots: each read ends whole or with an error, whatever the disk does on the way."""
 
 import errno
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from expertstream.checkpoint import MemoryFile, ModelFile
+from expertstream.checkpoint.retries import give_up
 from expertstream.errors import ReadError
-from expertstream.interrupts import uninterrupted
-from expertstream.kernels.memory import round_up
 from expertstream.notices import notice
+from expertstream.platform.interrupts import uninterrupted
+from expertstream.platform.memory import round_up
 from expertstream.store.arena import SECTOR
 from expertstream.store.disks import Disk, Read, open_disk
-
-RETRIES = 4
-_PASSING_FAULTS = (errno.EINTR, errno.EIO, errno.EAGAIN)
 
 Ended = tuple[int, ReadError | None]  # a slot, and why its read failed
 
@@ -88,22 +85,18 @@ class Reader:
 
     def _try_again(self, read: Read, result: int) -> ReadError | None:
         was_direct = self._disk_method == "direct"
-        if result == 0:
-            return ReadError(
-                f"{read.file} ends before offset {read.offset}: it was truncated while in use."
-            )
+        refused = was_direct and result == -errno.EINVAL
         if result > 0:
             read.faults += was_direct and result < SECTOR  # it will start from the same sector
             read.offset += result
             read.address += result
             read.needed -= result
-        elif result == -errno.EINVAL and was_direct:
+        elif refused:
             self._fall_back(read.file)
         else:
-            read.faults += 1 if -result in _PASSING_FAULTS else RETRIES + 1
-        if read.faults > RETRIES:
-            cause = os.strerror(-result) if result < 0 else "reads keep ending early"
-            return ReadError(f"Cannot read {read.file} at offset {read.offset}: {cause}.")
+            read.faults += 1
+        if not refused and (error := give_up(read.file, read.offset, result, read.faults)):
+            return error
         self._queued.appendleft(read)
         return None
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from expertstream.checkpoint import LayerTowers, tower_files
+from expertstream.compute.jit import F64x2, I32x1
 from expertstream.errors import ReadError
-from expertstream.interrupts import uninterrupted
-from expertstream.kernels.jit import F64x2, I32x1, address_of
+from expertstream.platform.interrupts import uninterrupted
+from expertstream.platform.memory import address_of
 from expertstream.store.arena import SECTOR, Arena
 from expertstream.store.disks import release_around
 from expertstream.store.layout import Layout

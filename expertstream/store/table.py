@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expertstream.compute.jit import Call, F64x2, I32x1, I32x2
 from expertstream.errors import InputError
-from expertstream.kernels.jit import Call, F64x2, I32x1, I32x2
 from expertstream.store import table_kernels as kernels
 from expertstream.store.counters import Counters
 from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
@@ -33,9 +33,9 @@ from expertstream.store.table_kernels import (
     MISS,
     NONE,
     REFUSED,
+    RoutingCounts,
     State,
     StepBuffers,
-    Usage,
 )
 
 __all__ = ["ABSENT", "EXHAUSTED", "HIT", "LOADING", "MISS", "PolicyOptions", "Step", "Table"]
@@ -78,7 +78,7 @@ class Table:
         self.layout = layout
         experts, parts = layout.experts, layout.parts
         self.ranking = new_ranking(layout.layers, experts, prior)
-        self.usage = new_usage(layout.layers, experts)
+        self.routing_counts = new_routing_counts(layout.layers, experts)
         self.state = _empty_state(layout)
         self._steps: list[Step | None] = [None] * OPEN_STEPS
         self.buffers = [
@@ -96,7 +96,9 @@ class Table:
     def _bind(self) -> None:
         state, ranking, update = self.state, self.ranking, self._update
         self.calls = Calls(
-            kernels.observe.bind(state, ranking, self.usage, update.address, update.frame_address),
+            kernels.observe.bind(
+                state, ranking, self.routing_counts, update.address, update.frame_address
+            ),
             [kernels.acquire.bind(state, ranking, step) for step in self.buffers],
             [kernels.release.bind(state, ranking.worth, step.experts) for step in self.buffers],
             kernels.finish.bind(state),
@@ -287,8 +289,8 @@ class Table:
         assert done.prefetches == done.prefetch_hits + done.prefetch_wasted + s.guesses.sum()
 
 
-def new_usage(layers: int, experts: int) -> Usage:
-    return Usage(np.zeros((layers, experts), np.int64), np.zeros(layers, np.int64))
+def new_routing_counts(layers: int, experts: int) -> RoutingCounts:
+    return RoutingCounts(np.zeros((layers, experts), np.int64), np.zeros(layers, np.int64))
 
 
 def _bind_policy(ranking: Ranking, policy: PolicyOptions | Callable[[Ranking], Call]) -> Call:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from expertstream.kernels.jit import (
+from expertstream.compute.jit import (
     F64x2,
     I32x1,
     I32x2,
@@ -57,7 +57,7 @@ class State(NamedTuple):
     tally: I64x1
 
 
-class Usage(NamedTuple):
+class RoutingCounts(NamedTuple):
     """All routing so far, for a profile."""
 
     uses: I64x2  # [layer, expert]
@@ -207,7 +207,7 @@ def observe(
     /,
     s: State,
     ranking: Ranking,
-    usage: Usage,
+    counts: RoutingCounts,
     policy: int,
     frame: int,
 ) -> int:
@@ -217,8 +217,8 @@ def observe(
         ranking.facts[NOW] += tokens
     ranking.facts[LAST_LAYER] = layer
     for position in range(tokens * k):
-        usage.uses[layer, ranking.ids[position]] += 1
-    usage.tokens[layer] += tokens
+        counts.uses[layer, ranking.ids[position]] += 1
+    counts.tokens[layer] += tokens
     invoke(policy, frame, layer, tokens, k)
     forget_layer(s, layer)
     return 0

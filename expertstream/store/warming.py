@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from expertstream.compute.jit import F64x2
 from expertstream.errors import ExpertStreamError
-from expertstream.kernels.jit import F64x2
 from expertstream.store.store import Store
 
 BURST_BYTES = 16 << 20  # the most that a request can find ahead of its own reads

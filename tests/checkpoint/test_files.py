@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from expertstream.checkpoint import MemoryFile, ModelFile
-from expertstream.checkpoint.files import READ_RETRIES
+from expertstream.checkpoint.retries import RETRIES
 from expertstream.errors import CheckpointError, ReadError
 
 DATA = np.random.default_rng(0).bytes(100_003)
@@ -54,7 +54,7 @@ def test_short_reads_and_passing_faults_give_the_right_bytes(file, monkeypatch):
 
 
 def test_a_lasting_fault_names_file_and_offset(file, monkeypatch):
-    fail_reads(monkeypatch, [0] + [errno.EIO] * (READ_RETRIES + 1))
+    fail_reads(monkeypatch, [0] + [errno.EIO] * (RETRIES + 1))
     with pytest.raises(ReadError, match="weights at offset 1007"):
         file.read(7, 5000)
     assert file.read(7, 5000) == DATA[7:5007]

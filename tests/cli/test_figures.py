@@ -4,13 +4,13 @@ import sys
 import pytest
 
 from expertstream.cli import figures
-from expertstream.runtime.answer import Phase, Usage
+from expertstream.generate.completion import PhaseUsage, Usage
 from expertstream.store.counters import Counters
 
 
 def test_prompt_and_decode_are_told_apart():
-    prompt = Phase(30, 2.0, 1.0, Counters(hits=1, misses=3, bytes=3 << 20))
-    decode = Phase(10, 0.5, 0.25, Counters(hits=9, misses=1, bytes=1 << 20))
+    prompt = PhaseUsage(30, 2.0, 1.0, Counters(hits=1, misses=3, bytes=3 << 20))
+    decode = PhaseUsage(10, 0.5, 0.25, Counters(hits=9, misses=1, bytes=1 << 20))
     assert figures.usage_lines(Usage(2030, 2000, 11, prompt, decode), streamed=True) == [
         "prompt: 2,030 tokens (2,000 cached) in 2.00 s, 15.0 tok/s, hit rate 25.0%",
         "answer: 11 tokens in 0.50 s, 20.0 tok/s, hit rate 90.0%",

@@ -10,7 +10,7 @@ import numpy as np
 
 import expertstream
 from expertstream.checkpoint import open_checkpoint
-from expertstream.models.hyperparameters import Hyperparameters
+from expertstream.checkpoint.hyperparameters import Hyperparameters
 
 NUMBERS = [0, 1, 2, 3, 7, 33, 255, 1024, 4096, 65536, 2**24, 2**31, 2**32 - 1, 2**64 - 1, -1]
 ODDITIES = [0.5, 1e-45, 1e-300, 3e38, 1e308, math.inf, math.nan, True, "", "yarn", [], ["a"], None]

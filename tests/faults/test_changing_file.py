@@ -9,7 +9,7 @@ import pytest
 
 import expertstream
 from expertstream.errors import ReadError
-from expertstream.kernels import bus_guard
+from expertstream.platform import bus_guard
 from tests.faults.helpers import FEEDS, assert_nothing_held, converse, python, store_of
 
 MAPPED = [{"stream": False}, {"slots": 12, "io": "mmap"}, {"slots": 1, "io": "buffered"}]

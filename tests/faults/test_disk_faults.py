@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import expertstream
+from expertstream.checkpoint.retries import RETRIES
 from expertstream.errors import ReadError
 from expertstream.store import disks
-from expertstream.store.reader import RETRIES
 from tests.faults.fake_disk import END_OF_FILE, SHORT, Faults
 from tests.faults.helpers import (
     FEEDS,

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import expertstream
-from expertstream import ExpertStreamError, system
+from expertstream import ExpertStreamError
 from expertstream.errors import ContextFullError, InputError
+from expertstream.platform import system
 from tests import tiny
 from tests.faults.helpers import (
     FEEDS,

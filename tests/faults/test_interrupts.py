@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import expertstream
-from expertstream.interrupts import uninterrupted
 from expertstream.kernels import attention
+from expertstream.platform.interrupts import uninterrupted
 from tests.faults.helpers import FEEDS, READERS, assert_nothing_held, converse, holdings, store_of
 
 PACKAGE = str(Path(expertstream.__file__).parent)
@@ -136,7 +136,7 @@ def test_during_load(small_gguf, clean):
     load()
     before = holdings()
     choices = each_line({1})
-    wanted = ("/runtime/runtime.py", "/kernels/pool.py")
+    wanted = ("/runtime/runtime.py", "/compute/pool.py")
     for runs, choose in enumerate(choices):  # noqa: B007
         if not interrupt(load, lambda f, n, c=choose: f.endswith(wanted) and c(f, n)):
             break

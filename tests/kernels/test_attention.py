@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from expertstream.kernels.attention import PAGE, Span, attend, remember
-from expertstream.kernels.jit import address_of
-from expertstream.kernels.native import Native, available_isas, c_function
+from expertstream.compute.native import Native, available_isas, c_function
+from expertstream.kernels.attention import PAGE, Span, attend, write_kv
+from expertstream.platform.memory import address_of
 from tests.tiny import relative_errors
 
 TOKENS, HEADS, KV_HEADS, SIZE = 150, 6, 2, 40
@@ -30,8 +30,8 @@ def test_attention_matches_float64_however_it_is_batched(new_tape, isa, window, 
         keys, values = np.zeros((2, 3, KV_HEADS, PAGE, 64), np.uint16)
         for start, stop in zip([0, *cuts], [*cuts, TOKENS], strict=True):
             span = Span(np.array([start]), np.int32([2, 0, 1]), window)
-            remember(tape, k[start:stop], keys, span)
-            remember(tape, v[start:stop], values, span)
+            write_kv(tape, k[start:stop], keys, span)
+            write_kv(tape, v[start:stop], values, span)
             outputs.append(attend(tape, q[start:stop], HEADS, keys, values, SIZE, span, 0.3, sinks))
         tape.run()
         return np.concatenate(outputs)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from expertstream_native.formats import FORMATS
 
+from expertstream.compute.native import Native, available_isas
 from expertstream.kernels.linear import Matrix, linear
-from expertstream.kernels.native import Native, available_isas
 from tests.tiny import dequantized, random_weights, relative_errors
 
 every_kernel = pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import expertstream
-from expertstream import system
 from expertstream.errors import BudgetError, SettingsError
+from expertstream.platform import system
 from expertstream.runtime import pressure
 from expertstream.runtime.plan import Needs, make_plan
 from expertstream.settings import Settings, parse_size

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import expertstream
-from expertstream import system
 from expertstream.errors import BudgetError, InputError
+from expertstream.platform import system
 from expertstream.store.policies import POLICY_NAMES
 
 TOKENS = np.random.default_rng(2).integers(0, 256, 60).tolist()

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from expertstream.text import Sampler, Sampling, load_chat_template, load_tokenizer
+from expertstream.generate.sampler import Sampler, Sampling
+from expertstream.text import load_chat_template, load_tokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "°C <now> & 'then'"}}]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from expertstream.compute.jit import F32x1
 from expertstream.integrations.transformers.towers import gate_and_up
 from expertstream.kernels.activation import Activation, Curve
-from expertstream.kernels.jit import F32x1
 from expertstream.moe.hosted import HostActivation, HostNorm
 
 _PROBES = 4096

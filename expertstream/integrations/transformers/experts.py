@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from expertstream import system
 from expertstream.checkpoint import Checkpoint, LayerTowers
+from expertstream.compute.borrowed import BorrowedTeam
+from expertstream.compute.tape import Tape
 from expertstream.errors import InputError
 from expertstream.experts import Experts
 from expertstream.integrations.transformers.activations import activation_of, norm_of
 from expertstream.integrations.transformers.guessing import find_guesser
 from expertstream.integrations.transformers.towers import with_biases
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.borrowed import BorrowedTeam
-from expertstream.kernels.tape import Tape
 from expertstream.moe.hosted import HostedTowers
 from expertstream.moe.streamed import Streamed
+from expertstream.platform import system
 from expertstream.runtime.plan import DEFAULT_CONTEXT, Needs
 from expertstream.settings import Settings
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from expertstream.checkpoint import LayerTowers
-from expertstream.kernels.jit import F32x2, I32x1
+from expertstream.compute.jit import F32x2, I32x1
 
 
 @dataclass(frozen=True)

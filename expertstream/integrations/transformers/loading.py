@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 import transformers
 
-from expertstream import system
 from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor, open_checkpoint
 from expertstream.errors import (
     BudgetError,
@@ -31,6 +30,7 @@ from expertstream.integrations.transformers.towers import (
     is_experts_module,
     weight_names,
 )
+from expertstream.platform import system
 from expertstream.settings import Settings, format_size, resolve, variable
 
 _PASSED_ON = ("dtype", "torch_dtype", "attn_implementation", "generation_config")

@@ -17,10 +17,10 @@ import torch
 
 from expertstream.checkpoint import LayerTowers, Projection, Tensor, Tower, row_bytes
 from expertstream.checkpoint.tensor_types import FLOAT_TYPES
+from expertstream.compute.layouts import layout_of
 from expertstream.errors import CheckpointError, UnsupportedError
 from expertstream.integrations.transformers.quantisation import ADVICE, Quantisation, Weight
 from expertstream.integrations.transformers.sources import Sources
-from expertstream.kernels.layouts import layout_of
 
 _SMALL_HIDDEN, _SMALL_WIDTH = 4, 6
 _UNUSED_WHEN_DEQUANTISED = ("activation_scale", "input_scale", "qscale_act")

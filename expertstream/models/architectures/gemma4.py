@@ -3,9 +3,9 @@
 Layers with a window and layers without differ in the size of a head and in the rotary embedding.
 """
 
+from expertstream.compute.jit import F32x2, I32x2
 from expertstream.kernels.activation import ACTIVATIONS
 from expertstream.kernels.gates import scale_by_expert, scale_by_weight
-from expertstream.kernels.jit import F32x2, I32x2
 from expertstream.kernels.rowwise import add, rms_norm, scale
 from expertstream.models.blocks.attention import Attention, sliding_windows
 from expertstream.models.blocks.feed_forward import Block, Dense, Routed, routing

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from expertstream.compute.jit import F32x2, I32x2
 from expertstream.kernels.activation import Curve
 from expertstream.kernels.by_head import copy
-from expertstream.kernels.jit import F32x2, I32x2
 from expertstream.models.blocks.delta_net import DeltaNet, is_recurrent
 from expertstream.models.blocks.feed_forward import Block, GatedShared, Routed, routing
 from expertstream.models.blocks.gated_attention import GatedAttention, sectioned_rotary

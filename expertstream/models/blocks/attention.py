@@ -1,7 +1,7 @@
 """Grouped-query attention."""
 
-from expertstream.kernels.attention import Span, attend, remember
-from expertstream.kernels.jit import F32x2
+from expertstream.compute.jit import F32x2
+from expertstream.kernels.attention import Span, attend, write_kv
 from expertstream.kernels.linear import linear, linears
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary, head_size
@@ -78,9 +78,9 @@ class Attention:
             v = self.v_norm(p, v)
         span = Span(p.start, self.keys.pages, self.keys.window or NO_WINDOW)
         keys, values = self.keys.array, self.values.array
-        remember(p, v, values, span)  # before the keys turn, which may be the same array
+        write_kv(p, v, values, span)  # before the keys turn, which may be the same array
         self.rotary(p, q, self.heads)
         self.rotary(p, k, self.kv_heads)
-        remember(p, k, keys, span)
+        write_kv(p, k, keys, span)
         mixed = attend(p, q, self.heads, keys, values, self.size, span, self.scale, self.sinks)
         return linear(p, mixed, self.out)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from expertstream.compute.jit import F32x2
 from expertstream.kernels.convolution import convolve
-from expertstream.kernels.jit import F32x2
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 

@@ -1,8 +1,8 @@
 """Gated delta net: linear attention, whose memory is the same size however long the context."""
 
+from expertstream.compute.jit import F32x2
 from expertstream.kernels.activation import Activation, Curve, gated
 from expertstream.kernels.delta_rule import Forgetting, delta_rule, state_shape
-from expertstream.kernels.jit import F32x2
 from expertstream.kernels.linear import linear, linears
 from expertstream.models.blocks.convolution import Convolution
 from expertstream.models.blocks.norm import Norm

@@ -3,9 +3,10 @@
 import numpy as np
 
 from expertstream.checkpoint import Tensor
-from expertstream.kernels.jit import F32x2, I64x1, address_of
-from expertstream.kernels.native import c_function
-from expertstream.kernels.tape import Tape
+from expertstream.compute.jit import F32x2, I64x1
+from expertstream.compute.native import c_function
+from expertstream.compute.tape import Tape
+from expertstream.platform.memory import address_of
 
 
 class Embedding:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from expertstream.compute.jit import F32x2, I32x2
 from expertstream.kernels.activation import ACTIVATIONS, Activation, gated
 from expertstream.kernels.gates import scale_by_sigmoid
-from expertstream.kernels.jit import F32x2, I32x2
 from expertstream.kernels.linear import Matrix, linear, linears
 from expertstream.kernels.rowwise import add
 from expertstream.kernels.top_k import Choice, choose

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from expertstream.compute.jit import F32x2
 from expertstream.kernels.activation import Activation, Curve, gated
-from expertstream.kernels.attention import Span, attend, remember
+from expertstream.kernels.attention import Span, attend, write_kv
 from expertstream.kernels.by_head import copy
-from expertstream.kernels.jit import F32x2
 from expertstream.kernels.linear import linear, linears
 from expertstream.kernels.sparse_attention import attend_to_blocks
 from expertstream.models.blocks.attention import NO_WINDOW
@@ -65,8 +65,8 @@ class GatedAttention:
         self.rotary(p, k, self.kv_heads)
         span = Span(p.start, self.keys.pages, NO_WINDOW)
         keys, values = self.keys.array, self.values.array
-        remember(p, k, keys, span)
-        remember(p, v, values, span)
+        write_kv(p, k, keys, span)
+        write_kv(p, v, values, span)
         if self.indexer:
             picks = self.indexer(p, x)
             mixed = attend_to_blocks(p, q, self.heads, keys, values, span, self.scale, picks)

@@ -1,6 +1,6 @@
 """Hyper-connections: several residual streams, which each block reads and writes through gates."""
 
-from expertstream.kernels.jit import F32x2
+from expertstream.compute.jit import F32x2
 from expertstream.kernels.linear import linear, linears
 from expertstream.kernels.streams import blend, inject, norm_streams, scaled_silu
 from expertstream.models.blocks.feed_forward import Block

@@ -1,10 +1,10 @@
 """A small attention of its own, which tells each token what blocks of positions to attend to."""
 
-from expertstream.kernels.attention import Span, remember
+from expertstream.compute.jit import F32x2
+from expertstream.kernels.attention import Span, write_kv
 from expertstream.kernels.block_index import Picks, block_means, pick_blocks
-from expertstream.kernels.jit import F32x2
 from expertstream.kernels.linear import linears
-from expertstream.kernels.rotary import rotate, turns
+from expertstream.kernels.rope import rope_table, rotate
 from expertstream.models.blocks.attention import NO_WINDOW
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary
@@ -38,7 +38,7 @@ class Indexer:
         rope(p, q, self.heads)
         block_start = block_means(p, k, p.start, self.block_size, self.unfinished.array)
         k = self.k_norm(p, k)
-        table = turns(p, len(x), block_start, rope.frequencies, rope.magnitude)
+        table = rope_table(p, len(x), block_start, rope.frequencies, rope.magnitude)
         rotate(p, k, 1, table, rope.side_by_side)
-        remember(p, k, self.keys.array, span)
+        write_kv(p, k, self.keys.array, span)
         return pick_blocks(p, q, self.heads, self.keys.array, span, self.block_size, self.blocks)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from expertstream.checkpoint import Tensor
-from expertstream.kernels.attention import Span, attend, remember
+from expertstream.compute.jit import F32x2
+from expertstream.compute.native import Native
+from expertstream.kernels.attention import Span, attend, write_kv
 from expertstream.kernels.by_head import copy, linear_by_head
-from expertstream.kernels.jit import F32x2
 from expertstream.kernels.linear import linear, linears
-from expertstream.kernels.native import Native
 from expertstream.kernels.temperature import sharpen
 from expertstream.models.blocks.attention import NO_WINDOW
 from expertstream.models.blocks.norm import Norm
@@ -76,7 +76,7 @@ class LatentAttention:
         latent = kv[:, None, : self.rank]
         copy(p, self.kv_norm(p, copy(p, latent))[:, None], latent)
         self.rotary(p, kv, 1, skip=self.rank)
-        remember(p, kv, self.latents.array, span)
+        write_kv(p, kv, self.latents.array, span)
         if self.q_norm:
             q = linear(p, self.q_norm(p, q), self.q_up)
         self.rotary(p, q, self.heads, skip=self.unturned)

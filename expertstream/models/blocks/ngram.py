@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
+from expertstream.compute.jit import F32x2, I64x1
 from expertstream.errors import CheckpointError
-from expertstream.kernels.jit import F32x2, I64x1
 from expertstream.kernels.linear import linears
 from expertstream.kernels.ngram_hash import Hashing, ngram_rows
 from expertstream.kernels.rowwise import add

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from expertstream.kernels.jit import F32x2
+from expertstream.compute.jit import F32x2
 from expertstream.kernels.rowwise import rms_norm
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source

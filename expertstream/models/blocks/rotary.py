@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from expertstream.compute.jit import F32x2, F64x1
 from expertstream.errors import CheckpointError
-from expertstream.kernels.jit import F32x2, F64x1
-from expertstream.kernels.rotary import rotate, turns
+from expertstream.kernels.rope import rope_table, rotate
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 
@@ -19,10 +19,10 @@ class Rotary:
     magnitude: float = 1.0
 
     def prepare(self, p: Pass) -> None:
-        p.turns[self] = turns(p, p.tokens, p.start, self.frequencies, self.magnitude)
+        p.rope_tables[self] = rope_table(p, p.tokens, p.start, self.frequencies, self.magnitude)
 
     def __call__(self, p: Pass, x: F32x2, heads: int, skip: int = 0) -> None:
-        rotate(p, x, heads, p.turns[self], self.side_by_side, skip)
+        rotate(p, x, heads, p.rope_tables[self], self.side_by_side, skip)
 
 
 def head_size(source: Source, suffix: str = "") -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertstream.kernels.jit import Call, F64x2, I32x2, I64x1, inline, kernel
+from expertstream.compute.jit import Call, F64x2, I32x2, I64x1, inline, kernel
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._usage import PRIOR_TOKENS, count, stamp
 from expertstream.store.ranking import CAPACITY, KEPT, MAX_WORTH, PASSING, Ranking

@@ -1,6 +1,6 @@
 """Two ways to summarise routing, which several policies share: recency and frequency."""
 
-from expertstream.kernels.jit import F64x2, inline
+from expertstream.compute.jit import F64x2, inline
 from expertstream.store.ranking import NOW, Ranking
 
 FLOOR = 1e-12  # keeps a decaying count above zero, and clear of slow denormal numbers

@@ -4,7 +4,7 @@ Counts decay each round. A candidate replaces a resident only when it is ahead b
 so often, which keeps two near-equals from trading places at the cost of a read each time.
 """
 
-from expertstream.kernels.jit import Call
+from expertstream.compute.jit import Call
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._chosen import Rules, bind_chosen
 from expertstream.store.ranking import Ranking

@@ -1,6 +1,6 @@
 """Keep each layer's most used experts for good in half of the slots, and run LRU in the rest."""
 
-from expertstream.kernels.jit import Call
+from expertstream.compute.jit import Call
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._chosen import bind_fixed
 from expertstream.store.ranking import Ranking

@@ -5,7 +5,7 @@ Counts are whole numbers, halved now and then, so that there are many equals.
 
 import numpy as np
 
-from expertstream.kernels.jit import Call, F64x2, I64x1, kernel
+from expertstream.compute.jit import Call, F64x2, I64x1, kernel
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._usage import PRIOR_TOKENS, count, stamp
 from expertstream.store.ranking import MAX_WORTH, Ranking

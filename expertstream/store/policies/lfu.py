@@ -1,6 +1,6 @@
 """Evict the expert that was routed to least often, by counts that decay."""
 
-from expertstream.kernels.jit import Call, kernel
+from expertstream.compute.jit import Call, kernel
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._usage import PRIOR_TOKENS, count
 from expertstream.store.ranking import Ranking

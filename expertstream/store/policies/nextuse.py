@@ -5,7 +5,7 @@ of a pass until its layer comes round. That fraction is what saves a store small
 experts, where LRU always evicts just what is needed next.
 """
 
-from expertstream.kernels.jit import Call, F64x2, kernel
+from expertstream.compute.jit import Call, F64x2, kernel
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._usage import FLOOR, count
 from expertstream.store.ranking import Ranking

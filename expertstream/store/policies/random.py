@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from expertstream.kernels.jit import Call, I64x1, kernel
+from expertstream.compute.jit import Call, I64x1, kernel
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.ranking import Ranking
 

@@ -1,6 +1,6 @@
 """Keep each layer's most used experts for good, and admit no others."""
 
-from expertstream.kernels.jit import Call
+from expertstream.compute.jit import Call
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._chosen import bind_fixed
 from expertstream.store.ranking import Ranking

@@ -1,0 +1,185 @@
+"""A model's settings under their GGUF names, checked before any reaches a kernel."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from expertstream.checkpoint.contents import Checkpoint
+from expertstream.errors import CheckpointError
+
+LARGEST = 1 << 24  # of any count or length
+_LARGEST_FLOAT32 = 3.4e38
+
+# Where config.json keeps them, unless an architecture says otherwise. The first key present wins.
+_CONFIG_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "expert_count": "num_local_experts num_experts n_routed_experts",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "tie_word_embeddings": "tie_word_embeddings",
+    "rope.freq_base": "rope_parameters.rope_theta rope_theta",
+    "rope.scaling.type": "rope_parameters.rope_type rope_scaling.rope_type rope_scaling.type",
+    "rope.scaling.factor": "rope_parameters.factor rope_scaling.factor",
+    "rope.scaling.original_context_length": "rope_parameters.original_max_position_embeddings "
+    "rope_scaling.original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "rope_parameters.beta_fast rope_scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope_parameters.beta_slow rope_scaling.beta_slow",
+    "rope.scaling.yarn_truncate": "rope_parameters.truncate rope_scaling.truncate",
+    "rope.scaling.yarn_attn_factor": "rope_parameters.attention_factor "
+    "rope_scaling.attention_factor",
+    "rope.scaling.yarn_log_multiplier": "rope_parameters.mscale_all_dim "
+    "rope_scaling.mscale_all_dim",
+    "rope.share": "rope_parameters.partial_rotary_factor partial_rotary_factor",
+    "hidden_activation": "mlp_hidden_act hidden_activation hidden_act",
+}
+
+# Settings that change the result, and the values with which they do not. Any other value is
+# refused unless the architecture has read the setting.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "hidden_activation": ("silu", "swish", "swiglu"),
+    **dict.fromkeys(
+        (
+            "attention.causal",
+            "attention.rope_pattern",
+            "num_loops",
+            "rope.scaling.yarn_attn_factor",
+            "rope.scaling.yarn_ext_factor",
+            "rope.share",
+        ),
+        (1,),
+    ),
+    **dict.fromkeys(
+        (
+            "attention.output_scale",
+            "attention.value_scale",
+            "embedding_scale",
+            "expert_group_count",
+            "expert_weights_scale",
+            "logit_scale",
+            "residual_scale",
+            "rope.scaling.alpha",
+            "rope.scaling.attn_factor",
+        ),
+        (0, 1),  # GGUF writes zero for a number that is not set
+    ),
+    **dict.fromkeys(
+        (
+            "attention.clamp_kqv",
+            "attention.max_alibi_bias",
+            "attention.qk_clip",
+            "attention.scale",
+            "attention.shared_kv_layers",
+            "attention.sliding_window",
+            "attention.temperature_scale",
+            "attn_logit_softcapping",
+            "embedding_length_per_layer_input",
+            "final_logit_softcapping",
+            "rope.scaling.yarn_log_multiplier",
+            "router_logit_softcapping",
+            "swiglu_clamp",
+            "swiglu_clamp_exp",
+            "swiglu_clamp_shexp",
+            "use_parallel_residual",
+        ),
+        (0,),
+    ),
+}
+_ROTATED_WEIGHTS = "prism.hadamard.version"  # such weights expect transformed inputs
+
+
+class Hyperparameters:
+    def __init__(
+        self, checkpoint: Checkpoint, config_keys: Mapping[str, str] | None = None
+    ) -> None:
+        self._checkpoint, self._config_keys = checkpoint, {**_CONFIG_KEYS, **(config_keys or {})}
+        self._read: set[str] = set()
+
+    def _names(self, key: str) -> list[str]:
+        if self._checkpoint.format == "gguf":
+            return [f"{self._checkpoint.architecture}.{key}"]
+        return self._config_keys.get(key, "").split()
+
+    def _present(self, key: str) -> Iterator[tuple[str, Any]]:
+        """Each name that the file has for a setting, with its value."""
+        is_gguf, settings = self._checkpoint.format == "gguf", self._checkpoint.metadata
+        if not is_gguf and isinstance(settings.get("text_config"), Mapping):
+            settings = settings["text_config"]
+        for name in self._names(key):
+            value: Any = settings
+            for step in [name] if is_gguf else name.split("."):
+                value = value.get(step) if isinstance(value, Mapping) else None
+            if value is not None:
+                yield name, value
+
+    def _name(self, key: str) -> str:
+        return next((name for name, _ in self._present(key)), (self._names(key) or [key])[0])
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Unchecked."""
+        self._read.add(key)
+        return next((value for _, value in self._present(key)), default)
+
+    def stated(self, key: str) -> int | None:
+        """A count, if the file gives one for the whole model. It may be of any architecture."""
+        for _, value in self._present(key):
+            if value and not isinstance(value, list):  # a list has a value for each layer
+                return self._whole(key, value, 1, 2**63)
+        return None
+
+    def unused(self) -> list[str]:
+        """The names of the settings that would change the result, and that nothing has read."""
+        names = [_ROTATED_WEIGHTS] if _ROTATED_WEIGHTS in self._checkpoint.metadata else []
+        for key, neutral in _NEUTRAL.items():
+            if key not in self._read:
+                value = self.get(key, [])
+                if any(v not in neutral for v in (value if isinstance(value, list) else [value])):
+                    names.append(self._name(key))
+        return names
+
+    def refuse(self, key: str, expected: str) -> CheckpointError:
+        name, value = self._name(key), self.get(key)
+        found = "is missing" if value is None else f"is {repr(value)[:60]}"
+        return CheckpointError(f"{self._checkpoint.name}: {name} {found}, but must be {expected}.")
+
+    def count(
+        self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST
+    ) -> int:
+        return self._whole(key, self.get(key, default), least, most)
+
+    def count_of_layer(
+        self, key: str, layer: int, default: int | None = None, least: int = 1
+    ) -> int:
+        """For a setting that is one number, or a list with one for each layer."""
+        value = self.get(key, default)
+        if isinstance(value, list):
+            value = value[layer] if layer < len(value) else None
+        return self._whole(key, value, least, LARGEST)
+
+    def _whole(self, key: str, value: Any, least: int, most: int) -> int:
+        if not isinstance(value, int | float) or not least <= value <= most or value % 1:
+            raise self.refuse(key, f"a whole number from {least} to {most}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive number. GGUF writes zero for one that is not set."""
+        value = self.get(key, 0)
+        value = default if value == 0 else value
+        if not isinstance(value, int | float) or not 0 < value <= _LARGEST_FLOAT32:
+            raise self.refuse(key, "a positive number")
+        return float(value)
+
+    def one_of(self, key: str, allowed: Collection[Any], default: Any) -> Any:
+        value = self.get(key, default)
+        if value not in list(allowed):
+            raise self.refuse(key, " or ".join(map(repr, allowed)))
+        return value
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise self.refuse(key, "true or false")
+        return bool(value)

@@ -1,0 +1,52 @@
+"""Rotary position embedding."""
+
+import math
+
+import numpy as np
+
+from expertstream.compute.jit import F32x2, F32x3, F64x1, I64x1, kernel
+from expertstream.compute.tape import Tape
+
+
+@kernel
+def _rope_table(
+    token: int, /, start: I64x1, frequencies: F64x1, magnitude: float, out: F32x3
+) -> None:
+    for i in range(len(frequencies)):
+        angle = (start[0] + token) * frequencies[i]
+        out[token, 0, i] = magnitude * math.cos(angle)
+        out[token, 1, i] = magnitude * math.sin(angle)
+
+
+def rope_table(
+    tape: Tape, tokens: int, start: I64x1, frequencies: F64x1, magnitude: float
+) -> F32x3:
+    """Cosines and sines, [tokens, 2, pairs], for the positions from `start[0]` on."""
+    out = tape.new(tokens, 2, len(frequencies), dtype=np.float32)
+    tape.add(_rope_table.bind(start, frequencies, magnitude, out), tokens)
+    return out
+
+
+@kernel
+def _rotate(token: int, /, x: F32x3, table: F32x3, skip: int, side_by_side: bool) -> None:
+    cos, sin, pairs = table[token, 0], table[token, 1], table.shape[2]
+    for head in range(x.shape[1]):
+        row = x[token, head, skip:]
+        if side_by_side:
+            for i in range(pairs):
+                a, b = row[2 * i], row[2 * i + 1]
+                row[2 * i], row[2 * i + 1] = a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]
+        else:
+            second = row[pairs:]
+            for i in range(pairs):
+                a, b = row[i], second[i]
+                row[i], second[i] = a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]
+
+
+def rotate(
+    tape: Tape, x: F32x2, heads: int, table: F32x3, side_by_side: bool, skip: int = 0
+) -> None:
+    """Turn each head in place, after its first `skip` values. Pairs are neighbours, or halves."""
+    by_head = x.reshape(len(x), heads, -1)
+    assert skip + 2 * table.shape[2] <= by_head.shape[2] and len(table) == len(x)
+    tape.add(_rotate.bind(by_head, table, skip, side_by_side), len(x))

@@ -1,0 +1,199 @@
+"""The expert kernels. Both paths run these, and differ only in the addresses that they give.
+
+A pair is one token sent to one expert. Pairs are sorted by expert, and each has its own row of
+output, so neither the order in which experts are computed nor the thread can change a sum.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from expertstream.compute.intrinsics import at, call_native, fma
+from expertstream.compute.jit import F32x2, I32x1, I32x2, I64x1, I64x2, U8x2, inline, kernel
+from expertstream.compute.native import MANY_TOKENS, FormatRoutines
+from expertstream.compute.pool import Workers, share_out
+from expertstream.kernels.activation import Activation, apply_curve, apply_gate
+
+NO_CURVE = -1  # in an Activation: the host applies its own, between the two sides
+BOTH_SIDES, UP_ONLY, DOWN_ONLY = range(3)
+
+
+class Pairs(NamedTuple):
+    first: I32x1  # by expert, and one more: where its pairs start
+    token: I32x1  # by pair
+    pair: I32x2  # by token and rank
+    experts: I32x1  # those to compute; at first, all that have pairs
+    counts: I64x1  # how many experts have pairs; then the rows in a task, up and down
+
+
+class LaidOut(NamedTuple):
+    """For weights that are transposed or have separate scales. `routine` is zero for others."""
+
+    routine: int = 0
+    scales_part: int = 0
+    line_bytes: int = 0
+    scale_line_bytes: int = 0
+    first_row: int = 0
+    row_step: int = 0
+
+
+class Product(NamedTuple):
+    """One projection of a layer's experts, and its inputs."""
+
+    routines: FormatRoutines
+    part: int  # which of an expert's slices holds it
+    offset: int  # bytes from the start of the slice
+    row_stride: int
+    rows: int
+    columns: int
+    bias: F32x2  # [experts, rows], or empty
+    inputs: U8x2
+    laid_out: LaidOut
+
+
+@kernel
+def sort_pairs(ids: I32x2, pairs: Pairs) -> None:
+    first, routed = pairs.first, 0
+    first[:] = 0
+    for token in range(len(ids)):
+        for expert in ids[token]:
+            first[expert] += 1
+    for expert in range(len(first) - 1):
+        if first[expert]:
+            pairs.experts[routed] = expert
+            routed += 1
+    pairs.counts[0] = routed
+    for expert in range(1, len(first)):
+        first[expert] += first[expert - 1]
+    for token in range(len(ids) - 1, -1, -1):
+        for rank in range(ids.shape[1]):
+            first[ids[token, rank]] -= 1
+            pair = first[ids[token, rank]]
+            pairs.pair[token, rank], pairs.token[pair] = pair, token
+
+
+@inline
+def _multiply(
+    product: Product,
+    slices: I64x2,
+    expert: int,
+    row: int,
+    rows: int,
+    index: I32x1,
+    out: F32x2,
+    to: int,
+) -> None:
+    """Some rows of one expert, for the inputs in `index`, into `out[:, to : to + rows]`."""
+    weights, laid = slices[expert, product.part], product.laid_out
+    inputs = (at(product.inputs), product.inputs.strides[0], at(index), len(index))
+    rest = (rows, product.columns, *inputs, at(out) + 4 * to, out.strides[0])
+    if laid.routine:
+        stored = (weights, slices[expert, laid.scales_part], laid.line_bytes, laid.scale_line_bytes)
+        call_native(laid.routine, (*stored, laid.first_row + row * laid.row_step, *rest))
+    else:
+        routine = product.routines.matmul if len(index) >= MANY_TOKENS else product.routines.matvec
+        weights += product.offset + row * product.row_stride
+        call_native(routine, (weights, product.row_stride, *rest))
+    if len(product.bias):
+        bias = product.bias[expert, row:]
+        for pair in range(len(index)):
+            target = out[pair, to:]
+            for i in range(rows):
+                target[i] += bias[i]
+
+
+@inline
+def _locate(task: int, pairs: Pairs, rows: int, step: int) -> tuple[int, int, int]:
+    pieces = (rows + step - 1) // step
+    row = task % pieces * step
+    return pairs.experts[task // pieces], row, min(step, rows - row)
+
+
+@kernel
+def up_projection(
+    task: int,
+    /,
+    pairs: Pairs,
+    slices: I64x2,
+    gate: Product,
+    up: Product,
+    activation: Activation,
+    work: F32x2,
+) -> None:
+    """Gate, up and activation for some rows of one expert. A gate of no rows is absent."""
+    expert, row, rows = _locate(task, pairs, up.rows, pairs.counts[1])
+    start, stop = pairs.first[expert], pairs.first[expert + 1]
+    index, out = pairs.token[start:stop], work[start:stop]
+    if gate.rows:
+        _multiply(gate, slices, expert, row, rows, index, out, up.rows + row)
+    _multiply(up, slices, expert, row, rows, index, out, row)
+    for pair in range(0 if activation.curve == NO_CURVE else stop - start):
+        if gate.rows:
+            apply_gate(activation, out[pair, up.rows + row :][:rows], out[pair, row:][:rows])
+        else:
+            apply_curve(activation, out[pair, row:][:rows])
+
+
+@kernel
+def quantize_hidden(task: int, /, pairs: Pairs, down: Product, work: F32x2) -> None:
+    """Move one expert's activations to the input of `down`, which frees their rows for output."""
+    expert = pairs.experts[task]
+    for pair in range(pairs.first[expert], pairs.first[expert + 1]):
+        source, target = work[pair], down.inputs[pair]
+        if down.routines.quantize:
+            call_native(down.routines.quantize, (at(source), at(target), down.columns))
+        else:
+            floats = target.view(np.float32)
+            for i in range(down.columns):
+                floats[i] = source[i]
+
+
+@kernel
+def down_projection(
+    task: int, /, pairs: Pairs, slices: I64x2, down: Product, every_pair: I32x1, work: F32x2
+) -> None:
+    expert, row, rows = _locate(task, pairs, down.rows, pairs.counts[2])
+    start, stop = pairs.first[expert], pairs.first[expert + 1]
+    _multiply(down, slices, expert, row, rows, every_pair[start:stop], work[start:stop], row)
+
+
+@inline
+def _task_rows(rows: int, most: int, experts: int, threads: int) -> int:
+    """Few enough to stay in cache, and to give each thread the same number of tasks."""
+    pieces = max((rows + most - 1) // most, (4 * threads + experts - 1) // experts)
+    while experts * pieces % threads and experts * pieces < 16 * threads:
+        pieces += 1
+    return ((rows + pieces - 1) // pieces + 15) // 16 * 16
+
+
+@kernel
+def compute(
+    experts: int,
+    sides: int,
+    /,
+    workers: Workers,
+    pairs: Pairs,
+    stages: I64x2,
+    rows: I64x1,
+    most_rows: I64x1,
+) -> None:
+    """Run the first so many of `pairs.experts`, or all for zero, through the three stages."""
+    experts = pairs.counts[0] if experts == 0 else experts
+    for side in range(1 if sides == DOWN_ONLY else 0, 1 if sides == UP_ONLY else 2):
+        step = _task_rows(rows[side], most_rows[side], experts, workers.threads)
+        pairs.counts[1 + side] = step
+        if side:
+            share_out(workers, stages[1, 0], stages[1, 1], experts)
+        tasks = experts * ((rows[side] + step - 1) // step)
+        share_out(workers, stages[2 * side, 0], stages[2 * side, 1], tasks)
+
+
+@kernel
+def combine(token: int, /, pairs: Pairs, work: F32x2, weights: F32x2, out: F32x2) -> None:
+    total = out[token]
+    for i in range(len(total)):
+        total[i] = 0
+    for rank in range(weights.shape[1]):
+        weight, term = weights[token, rank], work[pairs.pair[token, rank]]
+        for i in range(len(total)):
+            total[i] = fma(weight, term[i], total[i])

@@ -1,0 +1,1 @@
+"""The operating system: memory, mappings, direct reads, wake-ups, limits and signals."""

@@ -1,0 +1,1 @@
+"""What sequences remember: counted pages, recurrent slots, snapshots, and prefixes on disk."""

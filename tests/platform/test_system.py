@@ -1,0 +1,131 @@
+import mmap
+import os
+import subprocess
+import sys
+
+import pytest
+
+from expertstream.platform import system
+
+GIB = 2**30
+HOST = {"proc/meminfo": f"MemTotal: {64 * 2**20} kB\nMemAvailable:   {32 * 2**20} kB\n"}
+V2 = {
+    **HOST,
+    "proc/self/cgroup": "0::/a/b\n",
+    "proc/self/mountinfo": "30 23 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw\n",
+}
+V1_CONTAINER = {
+    **HOST,
+    "proc/self/cgroup": "5:cpu,cpuacct:/docker/x\n4:memory:/docker/x\n0::/\n",
+    "proc/self/mountinfo": (
+        "31 23 0:27 /docker/x /cg/memory ro - cgroup cgroup rw,memory\n"
+        "32 23 0:28 /docker/x /cg/c\\040pu ro - cgroup cgroup rw,cpu,cpuacct\n"
+        "33 23 0:29 / /cg/unified rw - cgroup2 cgroup2 rw\n"
+    ),
+}
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(text))
+    return root
+
+
+MEMORY_CASES = {
+    "no cgroups": (HOST, 32),
+    "no limit": ({**V2, "cg/a/b/memory.max": "max\n", "cg/a/b/memory.current": GIB}, 32),
+    "limit above the host's": ({**V2, "cg/a/b/memory.max": 99 * GIB}, 32),
+    "file cache is free, shared memory is not": (
+        {
+            **V2,
+            "cg/a/b/memory.max": 8 * GIB,
+            "cg/a/b/memory.current": 7 * GIB,
+            "cg/a/b/memory.stat": f"file {6 * GIB}\nactive_file {GIB}\ninactive_file {4 * GIB}\n",
+        },
+        6,
+    ),
+    "a parent is tighter": (
+        {
+            **V2,
+            "cg/a/b/memory.max": 8 * GIB,
+            "cg/a/memory.max": 10 * GIB,
+            "cg/a/memory.current": 7 * GIB,
+        },
+        3,
+    ),
+    "throttled before the limit": (
+        {**V2, "cg/a/b/memory.max": 8 * GIB, "cg/a/b/memory.high": 5 * GIB},
+        5,
+    ),
+    "over the limit": ({**V2, "cg/a/b/memory.high": GIB, "cg/a/b/memory.current": 2 * GIB}, 0),
+    "own namespace": ({**V2, "proc/self/cgroup": "0::/\n", "cg/memory.max": 2 * GIB}, 2),
+    "version 1": (
+        {
+            **V1_CONTAINER,
+            "cg/memory/memory.limit_in_bytes": 4 * GIB,
+            "cg/memory/memory.usage_in_bytes": 3 * GIB,
+            "cg/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {2 * GIB}\n",
+        },
+        3,
+    ),
+    "version 1, no limit": ({**V1_CONTAINER, "cg/memory/memory.limit_in_bytes": 2**63 - 4096}, 32),
+}
+
+
+@pytest.mark.parametrize(("files", "gib"), MEMORY_CASES.values(), ids=MEMORY_CASES)
+def test_available_memory(tmp_path, files, gib):
+    assert system.available_memory(tree(tmp_path, files)) == gib * GIB
+
+
+def test_available_memory_without_proc(tmp_path):
+    assert system.available_memory(tmp_path) > 0
+
+
+@pytest.mark.parametrize(
+    ("allowed", "files", "cores"),
+    [
+        (range(8), {}, 4),
+        ([0, 4], {}, 1),
+        ([0, 1], {}, 2),
+        (range(8), {**V2, "cg/a/b/cpu.max": "max 100000\n"}, 4),
+        (range(8), {**V2, "cg/a/cpu.max": "250000 100000\n"}, 2),
+        (range(8), {**V2, "cg/a/b/cpu.max": "50000 100000\n"}, 1),
+        *[
+            (
+                range(8),
+                {**V1_CONTAINER, "cg/c pu/cpu.cfs_quota_us": q, "cg/c pu/cpu.cfs_period_us": 1000},
+                cores,
+            )
+            for q, cores in [(3000, 3), (-1, 4)]
+        ],
+    ],
+)
+def test_physical_cores(tmp_path, monkeypatch, allowed, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    topology = {siblings.format(n): f"{n % 4},{n % 4 + 4}\n" for n in range(8)}
+    assert system.physical_cores(tree(tmp_path, topology | files)) == cores
+
+
+def test_process_figures(tmp_path, monkeypatch):
+    files = {
+        "proc/self/status": "Name:\tpython\nVmHWM:\t    2048 kB\nVmSwap:\t       3 kB\n",
+        "proc/self/io": "rchar: 999\nread_bytes: 4096\n",
+    }
+    monkeypatch.setattr(system, "ROOT", tree(tmp_path, files))
+    assert system.peak_resident_bytes() == 2 * 2**20
+    assert system.swapped_bytes() == 3072
+    assert system.disk_read_bytes() == 4096
+
+
+@linux
+def test_memory_in_use_shows_here_and_not_in_a_childs_peak():
+    size, before = 96 * 2**20, system.resident_bytes()
+    with mmap.mmap(-1, size) as memory:
+        memory[:: mmap.PAGESIZE] = b"x" * (size // mmap.PAGESIZE)
+        assert system.resident_bytes() - before > 0.9 * size
+        code = "from expertstream import system; print(system.peak_resident_bytes())"
+        assert 0 < int(subprocess.check_output([sys.executable, "-c", code])) < size
+    assert system.peak_resident_bytes() > size
