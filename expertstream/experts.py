@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -11,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from expertstream.checkpoint import (
+    Checkpoint,
     LayerTowers,
-    ModelFile,
+    checkpoint_of,
     find_towers,
     open_checkpoint,
     towers_from_arrays,
@@ -23,8 +25,10 @@ from expertstream.errors import InputError
 from expertstream.handle import Handle
 from expertstream.kernels.activation import ACTIVATIONS, Activation
 from expertstream.models.architectures import expert_activation
+from expertstream.moe.path import Segment
+from expertstream.platform.memory import Region
 from expertstream.runtime.plan import Needs
-from expertstream.runtime.runtime import Runtime
+from expertstream.runtime.runner import Runner
 from expertstream.settings import Settings, resolve
 
 PLANNED_K = 8  # experts per token that memory is planned for; with more, batches get shorter
@@ -38,35 +42,56 @@ def open_experts(
     if activation is not None and activation not in list(ACTIVATIONS):
         raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
     if isinstance(source, Mapping):
-        return Experts(towers_from_arrays(source), ACTIVATIONS[activation or "swiglu"], settings)
+        layers = towers_from_arrays(source)
+        return Experts(checkpoint_of(layers), layers, ACTIVATIONS[activation or "swiglu"], settings)
     with ExitStack() as on_failure:
         checkpoint = on_failure.enter_context(open_checkpoint(source))
         chosen = ACTIVATIONS[activation] if activation else expert_activation(checkpoint)
-        experts = Experts(find_towers(checkpoint), chosen, settings, checkpoint.files)
+        experts = Experts(checkpoint, find_towers(checkpoint), chosen, settings)
         on_failure.pop_all()
     return experts
+
+
+class _Place:
+    """Where the caller's tokens seem to be, for the trace: a layer no later than the last begins
+    the next ones, and a prompt after decoding begins another request.
+    """
+
+    def __init__(self) -> None:
+        self._request, self._end, self._layer, self._decoding = 0, 0, sys.maxsize, False
+
+    def next(self, layer: int, rows: int, prompt: bool) -> Segment:
+        if prompt and self._decoding:
+            self._request, self._end, self._layer = self._request + 1, 0, sys.maxsize
+        self._end += rows if layer <= self._layer else 0
+        self._layer, self._decoding = layer, not prompt
+        return Segment(self._request, max(0, self._end - rows), rows, rows, prompt)
 
 
 class Experts(Handle):
     def __init__(
         self,
+        checkpoint: Checkpoint,
         layers: Mapping[int, LayerTowers],
         activation: Activation,
         settings: Settings,
-        files: list[ModelFile] | None = None,
     ) -> None:
         self._layers = layers
-        self._runtime = Runtime(layers, activation, settings, files)
+        self._runner = Runner(checkpoint, layers, activation, settings)
+        self._scratch: Region | None = None
+        self._where = _Place()
         self._one_token: dict[int, tuple[Tape, list[np.ndarray], F32x2]] = {}
         try:
             scratch_bytes = functools.cache(self._rehearse)
             scratch_bytes(1)
             top_k = min(PLANNED_K, *(layer.experts for layer in layers.values()))
-            self._runtime.open(self._needs(Needs(layers, top_k, scratch_bytes)))
+            self._runner.open(self._needs(Needs(layers, top_k, scratch_bytes, fixed_scratch=True)))
+            self._scratch = Region(self._runner.plan.scratch_bytes)
+            self._runner.resources.callback(self._scratch.discard)
         except BaseException:
-            self._runtime.close()
+            self._runner.close()
             raise
-        self._runtime.processor.pool.spin(patiently=False)  # the host has work between our calls
+        self._runner.processor.pool.spin(patiently=False)  # the host has work between our calls
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -89,18 +114,18 @@ class Experts(Handle):
         return largest
 
     def _record(self, layer: int, x: F32x2, ids: I32x2, weights: F32x2) -> tuple[Tape, F32x2]:
-        tape = Tape(self._runtime.processor, self._runtime.scratch)
-        y = self._runtime.path.start(tape, layer, x, ids)(weights)
+        tape = Tape(self._runner.processor, self._scratch)
+        y = self._runner.path.start(tape, layer, x, ids)(weights)
         tape.seal()
         return tape, y
 
     def __call__(self, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike) -> np.ndarray:
         """`y[t]` sums, over `j`, `weights[t, j]` times expert `ids[t, j]` applied to `x[t]`."""
-        with self._runtime:
+        with self._runner:
             inputs = self._checked(layer, x, ids, weights)
             tokens, k = inputs[1].shape
             y = np.zeros(inputs[0].shape, np.float32)
-            batch = self._runtime.plan.batch * PLANNED_K // max(k, PLANNED_K)
+            batch = self._runner.plan.batch * PLANNED_K // max(k, PLANNED_K)
             if not batch:
                 raise InputError(f"{k} experts for one token are more than a batch holds")
             for start in range(0, tokens if k else 0, batch):
@@ -126,8 +151,19 @@ class Experts(Handle):
         return y
 
     def _play(self, layer: int, tape: Tape, inputs: list[np.ndarray], prompt: bool) -> None:
+        segments = [self._where.next(layer, len(inputs[0]), prompt)]
+        self._run_pass(layer, tape, inputs, segments)
+        self._runner.settle()
+
+    def _run_pass(
+        self, layer: int, tape: Tape, inputs: list[np.ndarray], segments: list[Segment]
+    ) -> None:
         """Each call is a pass of its own: we know nothing of the caller's."""
-        self._runtime.run(lambda: tape, prompt)
+        self._runner.run(tape.run, segments)
+
+    def begin_request(self) -> None:
+        super().begin_request()
+        self._where = _Place()
 
     def _checked(
         self, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike

@@ -1,56 +1,63 @@
 """What `Model` and `Experts` have in common: the figures of their store, and closing."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
-from expertstream.runtime.runtime import Runtime
+from expertstream.runtime.runner import Runner
 from expertstream.store.counters import Counters
+
+T = TypeVar("T")
 
 
 class Handle:
-    _runtime: Runtime
+    _runner: Runner
+
+    def _call(self, function: Callable[[], T]) -> T:
+        """Run a function when no pass does."""
+        with self._runner:
+            return function()
 
     @property
     def path(self) -> str:
         """`grouped` or `streamed`."""
-        return self._runtime.path.name
+        return self._runner.path.name
 
     @property
     def stats(self) -> Counters:
         """The store's counters so far; all zero on the grouped path."""
-        return self._runtime.stats
+        return self._runner.meter.stats
 
     @property
     def store_info(self) -> dict[str, int] | None:
         """`slots`, `slot_bytes`, `resident_bytes` and the counters; None on the grouped path."""
-        return self._runtime.store_info
+        return self._runner.meter.store_info
 
     @property
     def timings(self) -> dict[str, float]:
         """Seconds spent so far on `dense`, `experts`, `disk_wait` and `overhead`."""
-        return self._runtime.timings
+        return self._runner.meter.timings
 
     def resize(self, memory: int | str | None = None, *, slots: int | None = None) -> None:
-        """Resize the store to a size such as "2G", or to so many slots, within the budget."""
-        self._runtime.resize(memory, slots)
+        """Give the store at most a size such as "2G", or so many slots, within the budget."""
+        self._call(lambda: self._runner.resize(memory, slots))
 
     def begin_request(self) -> None:
         """Mark the start of a request in the trace. `generate` and `chat` do this themselves."""
-        self._runtime.begin_request()
+        self._call(self._runner.journal.begin_request)
 
     def save_profile(self, path: str | os.PathLike[str] | None = None) -> None:
         """Save which experts have been in demand. With `profile=` set, closing does this too."""
-        with self._runtime:
-            self._runtime.journal.save_profile(None if path is None else Path(path))
+        self._call(lambda: self._runner.journal.save_profile(None if path is None else Path(path)))
 
     def wait_until_warm(self, timeout: float | None = None) -> bool:
         """Wait for the store to be filled from its profile. False if the seconds run out first."""
-        return not self._runtime.warmer or self._runtime.warmer.wait(timeout)
+        return not self._runner.warmer or self._runner.warmer.wait(timeout)
 
     def close(self) -> None:
         """Give back threads, descriptors and memory. A second call does nothing."""
-        self._runtime.close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,28 +1,33 @@
 """`load`: a whole model, to generate text with or to get logits from."""
 
-import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as SequenceOf
 from contextlib import ExitStack
-from dataclasses import fields
 from functools import cached_property
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from expertstream import text
 from expertstream.checkpoint import open_checkpoint
-from expertstream.errors import ContextFullError, InputError, UnsupportedError
+from expertstream.errors import InputError, UnsupportedError
+from expertstream.generate.client import Client, PromptProgress
 from expertstream.generate.completion import Completion
-from expertstream.generate.sampler import Sampling
+from expertstream.generate.feed import Sequence
+from expertstream.generate.generation import Options
+from expertstream.generate.many import Completions
+from expertstream.generate.pipeline import PROMPT_END_TOKENS, Chat
+from expertstream.generate.prompts import check_progress, check_room, checked_ids
 from expertstream.handle import Handle
-from expertstream.runtime.backend import Backend, PromptProgress
+from expertstream.runtime.backend import Backend
 from expertstream.runtime.engine import Engine
-from expertstream.settings import resolve, variable
+from expertstream.settings import resolve
 from expertstream.text import thinking
 from expertstream.text.conversation import prepare_conversation
+from expertstream.text.reply_formats import reply_format
+from expertstream.text.tool_calls import ToolSchemas
 
+T = TypeVar("T")
+Prompt = str | SequenceOf[int]
 Messages = SequenceOf[Mapping[str, Any]]
 
 
@@ -31,67 +36,10 @@ def load(source: str | os.PathLike[str], **knobs: Any) -> "Model":
     settings = resolve(**knobs)
     with ExitStack() as on_failure:
         engine = Engine(on_failure.enter_context(open_checkpoint(source)), settings)
-        on_failure.callback(engine.runtime.close)
+        on_failure.callback(engine.runner.close)
         engine.load()
         on_failure.pop_all()
     return Model(engine)
-
-
-class Sequence:
-    """Tokens fed so far. A model may have any number; they share its one cache."""
-
-    def __init__(self, engine: Backend) -> None:
-        self._engine = engine
-        self._tokens: list[int] = []
-
-    @property
-    def tokens(self) -> tuple[int, ...]:
-        return tuple(self._tokens)
-
-    def feed(self, tokens: Iterable[int], progress: PromptProgress | None = None) -> np.ndarray:
-        """Append tokens, and return the float32 logits after the last. An error appends none.
-
-        `progress(done, total)` is called often, and may raise to cancel.
-        """
-        ids = _checked_ids(tokens, self._engine.vocabulary_size)
-        with self._engine.runtime:
-            _check_room(len(self._tokens) + len(ids), self._engine.context)
-            logits = self._engine.logits(self._tokens, ids, progress)
-            self._tokens += ids
-        return logits
-
-
-def _checked_ids(tokens: Iterable[int], vocabulary_size: int) -> list[int]:
-    try:
-        ids = [operator.index(token) for token in tokens]
-    except TypeError:
-        raise InputError("tokens must be a list of whole numbers, as tokenize() gives") from None
-    if not ids:
-        raise InputError("there are no tokens to feed; give at least one")
-    for token in (min(ids), max(ids)):
-        if not 0 <= token < vocabulary_size:
-            raise InputError(
-                f"token id {token} is out of range: ids run 0 to {vocabulary_size - 1}"
-            )
-    return ids
-
-
-def _check_room(tokens: int, context: int) -> None:
-    if tokens > context:
-        raise ContextFullError(
-            f"{tokens} tokens do not fit the context of {context}. "
-            f"Give fewer, or raise {variable('context')}."
-        )
-
-
-def _sampling(options: Mapping[str, Any]) -> Sampling:
-    known = [field.name for field in fields(Sampling)]
-    if unknown := options.keys() - known:
-        raise InputError(
-            f"there is no option {min(unknown)!r}; the options are max_tokens, stop, logprobs, "
-            f"special, progress, {', '.join(known)}"
-        )
-    return Sampling(**{name: value for name, value in options.items() if value is not None})
 
 
 def _with_system(messages: Messages, system: str | None) -> Messages:
@@ -106,15 +54,22 @@ def _with_system(messages: Messages, system: str | None) -> Messages:
 
 class Model(Handle):
     def __init__(self, engine: Backend) -> None:
-        self._engine, self._runtime = engine, engine.runtime
+        self._engine, self._runner = engine, engine.runner
         self.name = engine.checkpoint.name
         self.context = engine.context
         self.vocabulary_size = engine.vocabulary_size
+        self._client = Client(engine)
+
+    def _call(self, function: Callable[[], T]) -> T:
+        return self._client.call(function)
+
+    def close(self) -> None:
+        self._client.close()
 
     @cached_property
     def tokenizer(self) -> text.Tokenizer:
-        with self._runtime:
-            return text.load_tokenizer(self._engine.checkpoint)
+        self._client.check_open()
+        return text.load_tokenizer(self._engine.checkpoint)
 
     @cached_property
     def chat_template(self) -> text.ChatTemplate:
@@ -132,12 +87,12 @@ class Model(Handle):
         return self.tokenizer.decode(tokens)
 
     def sequence(self) -> Sequence:
-        with self._runtime:
-            return Sequence(self._engine)
+        self._client.check_open()
+        return Sequence(self._client, self.context, self.vocabulary_size)
 
     def generate(
         self,
-        prompt: str | SequenceOf[int],
+        prompt: Prompt,
         *,
         max_tokens: int | None = None,
         stop: SequenceOf[str] | None = None,
@@ -146,27 +101,44 @@ class Model(Handle):
         progress: PromptProgress | None = None,
         **sampling: Any,
     ) -> Completion:
-        """Continue a text, piece by piece. `sampling` has the fields of `Sampling`.
+        """Continue a text, piece by piece. `sampling` is `temperature`, `seed` and so on.
 
         `progress(done, total)` is called often during the prompt, and may raise to cancel.
         """
-        if progress is not None and not callable(progress):
-            raise InputError("progress must be a function of (done, total)")
-        ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
-        ids = _checked_ids(ids, self.vocabulary_size)
-        _check_room(len(ids), self.context)
-        return Completion(
-            self._engine,
-            self.tokenizer,
-            ids,
-            progress,
-            sampling=_sampling(sampling),
-            max_tokens=max_tokens,
-            room=self.context - len(ids),
-            stop=() if stop is None else stop,
-            logprobs=logprobs,
-            special=special,
-        )
+        given = {"max_tokens": max_tokens, "stop": stop, "logprobs": logprobs, "special": special}
+        return self._completer(progress=progress, **given, **sampling)(prompt, None)
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> Iterator[Completion]:
+        """Finished completions, in order, computed in shared passes. Options are as in `generate`.
+
+        The prompts are read as room frees up, so there may be any number.
+        """
+        complete = self._completer(**options)
+        return self._many(prompts, lambda prompt: complete(prompt, None), "prompts")
+
+    def _many(
+        self, inputs: Iterable[T], make: Callable[[T], Completion], what: str
+    ) -> Iterator[Completion]:
+        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+            raise InputError(f"give a list or an iterator of {what}, not a {type(inputs).__name__}")
+        return Completions(self._client, self._engine.parallel, inputs, make)
+
+    def _completer(
+        self, progress: PromptProgress | None = None, **given: Any
+    ) -> Callable[[Prompt, Chat | None], Completion]:
+        """Checks the options now, once for any number of prompts."""
+        check_progress(progress)
+        options = Options.checked(self.tokenizer.vocabulary_size, **given)
+
+        def complete(prompt: Prompt, chat: Chat | None) -> Completion:
+            ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
+            ids = checked_ids(ids, self.vocabulary_size)
+            check_room(len(ids), self.context)
+            return Completion(
+                self._client, self.tokenizer, self.context, ids, options, progress, chat
+            )
+
+        return complete
 
     def chat(
         self,
@@ -180,15 +152,37 @@ class Model(Handle):
         **options: Any,
     ) -> Completion:
         """Answer a conversation, through the chat template. Options are as in `generate`."""
-        prompt = self.chat_prompt(
-            messages,
-            system=system,
-            tools=tools,
-            reasoning_effort=reasoning_effort,
-            enable_thinking=enable_thinking,
-            template_arguments=template_arguments,
-        )
-        return self.generate(prompt, **options).as_reply(self.chat_template.source, tools)
+        template = system, tools, reasoning_effort, enable_thinking, template_arguments
+        return self._answerer(*template, **options)(messages)
+
+    def chat_many(self, conversations: Iterable[Messages], **options: Any) -> Iterator[Completion]:
+        """As `generate_many`, from conversations. Options are as in `chat`."""
+        return self._many(conversations, self._answerer(**options), "conversations")
+
+    def _answerer(
+        self,
+        system: str | None = None,
+        tools: Messages | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Callable[[Messages], Completion]:
+        complete, format = self._completer(**options), reply_format(self.chat_template.source)
+
+        def answer(messages: Messages) -> Completion:
+            prompt = self.chat_prompt(
+                messages,
+                system=system,
+                tools=tools,
+                reasoning_effort=reasoning_effort,
+                enable_thinking=enable_thinking,
+                template_arguments=template_arguments,
+            )
+            prompt_end = self.tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True)
+            return complete(prompt, Chat(format, prompt_end, ToolSchemas(tools)))
+
+        return answer
 
     def chat_prompt(
         self,

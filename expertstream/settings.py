@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 PREFIX = "VT_MOE_EXPERT_STREAM"
-MAX_THREADS = 1024
+MAX_THREADS = MAX_PARALLEL = 1024
 
 _SIZE = re.compile(r"\+?(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])i?)?(?:b|bytes?)?")
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -78,6 +78,14 @@ def _count(least: int, most: int | None = None) -> Kind:
         return Kind("N", f"a whole number from {least} up", lambda t: _within(int(t), least))
     expected = f"a whole number from {least} to {most}"
     return Kind("N", expected, lambda text: _within(int(text), least, most))
+
+
+def _tokens(text: str) -> int:
+    return _within(int(text[:-1]) * 1024 if text[-1:] in ("k", "K") else int(text), 1)
+
+
+def _sequences(text: str) -> int | None:
+    return None if text.lower() == "auto" else _within(int(text), 1, MAX_PARALLEL)
 
 
 def _number(least: float, most: float) -> Kind:
@@ -207,8 +215,19 @@ class Settings:
     memory: int | None = _knob(
         SIZE, "Memory budget for the whole process.", unset="what is available, less a tenth"
     )
+    reserve: int = _knob(
+        Kind("SIZE", "a size, such as 512M or 0", parse_size, format_size),
+        "How much of the budget to leave to your own code.",
+        0,
+    )
     context: int | None = _knob(
-        _count(1), "Tokens of context.", unset="16384, or what model and budget allow"
+        Kind("N", "a whole number from 1 up, such as 4096 or 32k", _tokens),
+        "The longest prompt plus answer, in tokens.",
+        unset="the model's own, or what the budget holds",
+    )
+    parallel: int | None = _knob(
+        Kind("auto|N", f"auto, or a whole number from 1 to {MAX_PARALLEL}", _sequences),
+        "The most sequences in one pass; 1 serves requests in order of arrival.",
     )
     # The store checks this name, so that a new policy is declared in one place.
     policy: str = _knob(NAME, "Eviction policy.", "nextuse")

@@ -39,7 +39,7 @@ def check(data: bytes) -> None:
         doubts(trace, "all")
         (result,) = sweep(trace, [in_experts(trace, 5)], ["nextuse"])
         assert result.hits + result.misses == len(trace.distinct()[0])
-        if trace.run.layouts and trace.run.policy.name in ("lru", "nextuse"):
+        if trace.run.layout and trace.run.policy.name in ("lru", "nextuse"):
             Replayer(trace).as_recorded()
 
 

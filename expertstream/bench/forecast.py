@@ -12,10 +12,12 @@ from pathlib import Path
 from expertstream.bench.probes import PROBE_BYTES, KernelProbe, disk_bandwidth
 from expertstream.checkpoint import Checkpoint, ModelFile, open_headers, tower_files
 from expertstream.errors import BudgetError, CheckpointError, SettingsError
+from expertstream.runtime import host
 from expertstream.runtime.engine import Engine
-from expertstream.runtime.plan import Needs, Plan, make_plan
+from expertstream.runtime.plan import LEAST_CONTEXT, Machine, Needs, Plan, layout_within, make_plan
 from expertstream.settings import Settings
 from expertstream.store.arena import arena_bytes
+from expertstream.store.layout import Layout
 
 PROMPT_TOKENS, CONTEXT_IN_USE = 512, 576  # the speeds are for bench's default run
 BUDGET_STEP = 16 << 20
@@ -41,13 +43,15 @@ class Forecast:
     architecture: str
     path: str
     budget_bytes: int
-    memory_bytes: int  # the most that the process will take
-    parts: dict[str, int]  # of that
+    memory_bytes: int  # the most that the process takes for one sequence
+    parts: dict[str, int]  # of that, when the context is full
     tower_bytes: int
-    slots: int | None
+    slots: int | None  # at the start
+    slot_bytes_at_start: int
     context: int
     batch: int
     smallest_budget_bytes: int
+    smallest_budget_context: int
     speed: Speed
 
 
@@ -58,41 +62,56 @@ def forecast(source: str, settings: Settings) -> Forecast:
         if checkpoint.problems:
             raise CheckpointError(checkpoint.problems[0])
         engine = Engine(checkpoint, settings)
-        with contextlib.closing(engine.runtime):
+        with contextlib.closing(engine.runner):
             needs = engine.needs()
-            plan = engine.runtime.make_plan(needs)
-            smallest = smallest_budget(needs, replace(settings, context=plan.context))
+            plan = host.plan_here(needs, settings)
+            shortest = min(settings.context or LEAST_CONTEXT, plan.context)
+            smallest = smallest_budget(needs, replace(settings, context=shortest), host.measure())
+            full = _store_beside(plan.cache_bytes + plan.scratch_bytes, plan, needs, settings)
             parts = {
                 "process": plan.process_bytes,
                 "dense": plan.dense_bytes,
                 "kv_cache": plan.cache_bytes,
                 "scratch": plan.scratch_bytes,
-                "slots": arena_bytes(plan.layout) if plan.layout else 0,
-                "mapped": plan.mapped_bytes,
+                "slots": arena_bytes(full) if full else 0,
+                "mapped": plan.mapped_bytes if plan.layout else needs.tower_bytes,
             }
+            in_use = plan.held_bytes + needs.cache_bytes(min(CONTEXT_IN_USE, plan.context), 1)
             return Forecast(
                 checkpoint.name,
                 checkpoint.architecture,
                 plan.path,
                 plan.budget,
                 # A streamed run gives its slots whatever the other parts leave of the budget.
-                plan.budget if plan.layout else plan.total_bytes,
+                plan.budget if plan.layout else sum(parts.values()),
                 parts,
                 needs.tower_bytes,
                 plan.layout.slots if plan.layout else None,
+                arena_bytes(plan.layout) if plan.layout else 0,
                 plan.context,
                 plan.batch,
                 smallest,
-                _speed(engine, needs, plan),
+                shortest,
+                _speed(engine, needs, plan, _store_beside(in_use, plan, needs, settings)),
             )
 
 
-def smallest_budget(needs: Needs, settings: Settings) -> int:
+def _store_beside(lent: int, plan: Plan, needs: Needs, settings: Settings) -> Layout | None:
+    if not plan.layout or settings.slots:
+        return plan.layout
+    return layout_within(max(plan.shared_bytes - lent, plan.least_store_bytes), needs, settings)
+
+
+def smallest_budget(needs: Needs, settings: Settings, machine: Machine) -> int:
     """With a step to spare, since the next process will not be exactly as large as this one."""
 
     def works(steps: int) -> bool:
         try:
-            make_plan(needs, replace(settings, memory=steps * BUDGET_STEP, stream=True, slots=None))
+            make_plan(
+                needs,
+                replace(settings, memory=steps * BUDGET_STEP, stream=True, slots=None),
+                machine,
+            )
         except BudgetError:
             return False
         return True
@@ -105,20 +124,20 @@ def assumed_hit_rate(cached_share: float, experts: int, top_k: int) -> float:
     return 1 - (1 - min(1, cached_share)) ** min(8, (experts / top_k) ** 0.65)
 
 
-def _speed(engine: Engine, needs: Needs, plan: Plan) -> Speed:
-    source, head = engine.decoder.source, engine.decoder.head
+def _speed(engine: Engine, needs: Needs, plan: Plan, layout: Layout | None) -> Speed:
+    source, head = engine.decoder.source, engine.decoder.output
     dense = Counter(source.weights.matrix_weights)
     dense[head.type] -= head.rows * head.columns  # a prompt needs the logits of one token only
     expert: Counter[str] = Counter()  # one from every layer
     for tower in (tower for layer in needs.layers.values() for tower in layer.towers):
         expert[tower.type] += tower.rows * tower.columns
     heads = source.settings.count_of_layer("attention.head_count", source.layers[-1], least=0)
-    kept = engine.cache.paged + engine.cache.rings
+    kept = engine.layout.paged + engine.layout.windowed
     seen = [(e, min(CONTEXT_IN_USE, e.window or CONTEXT_IN_USE)) for e in kept]
     cached = sum(entries.heads * entries.size * positions for entries, positions in seen)
     attended = sum(heads * entries.size * positions for entries, positions in seen)
 
-    probe = KernelProbe(engine.runtime.processor, min(PROBE_BYTES, plan.budget))
+    probe = KernelProbe(engine.runner.processor, min(PROBE_BYTES, plan.budget))
 
     def seconds(weights: Counter[str], tokens: int) -> float:
         whole = sum(weights.values())
@@ -138,13 +157,13 @@ def _speed(engine: Engine, needs: Needs, plan: Plan) -> Speed:
     per_expert = min(128, max(1, round(batch * needs.top_k / touched)))
     prompt_experts = seconds(routed, per_expert) / per_expert
     prompt_rest = seconds(+dense, min(batch, 128)) / min(batch, 128) + attended / 2 * per_product
-    if not plan.layout:
+    if not layout:
         return Speed(1 / (prompt_rest + prompt_experts), 1 / decode, None, memory, None)
 
-    with _file_to_probe(engine.checkpoint, needs, engine.runtime.settings) as file:
-        disk = disk_bandwidth(file, min(map(min, needs.slice_bytes)), engine.runtime.settings.io)
+    with _file_to_probe(engine.checkpoint, needs, engine.runner.settings) as file:
+        disk = disk_bandwidth(file, min(map(min, needs.slice_bytes)), engine.runner.settings.io)
     hit_rate = assumed_hit_rate(
-        plan.layout.resident_bytes / needs.tower_bytes, needs.experts, needs.top_k
+        layout.resident_bytes / needs.tower_bytes, needs.experts, needs.top_k
     )
     read_all = needs.tower_bytes / disk
     decode += len(needs.layers) * SECONDS_PER_STREAMED_LAYER

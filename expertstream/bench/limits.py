@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from expertstream.bench.probes import PROBE_BYTES, disk_bandwidth, memory_bandwidth
 from expertstream.checkpoint import tower_files
-from expertstream.runtime.runtime import Runtime
+from expertstream.runtime.engine import Engine
 
 _LEAST_PROBE_BYTES = 64 << 20  # a smaller one would measure the processor's cache
 
@@ -24,14 +24,17 @@ class Limits(Traffic):
     share_reached: float | None  # the token's least possible time, over its real time
 
 
-def measure_traffic(runtime: Runtime, context: int, disk_bytes: int) -> Traffic:
+def measure_traffic(engine: Engine, context: int, disk_bytes: int, sequences: int = 1) -> Traffic:
     """Probes the disk through the open model's own file."""
-    needs, bandwidth = runtime.needs, None
-    experts = needs.tower_bytes * needs.top_k // needs.experts
+    needs, bandwidth = engine.runner.needs, None
+    # Sequences that share a pass share its weights, as far as their experts agree by chance.
+    experts = needs.tower_bytes * (1 - (1 - needs.top_k / needs.experts) ** sequences)
     if disk_bytes:
         file = max(tower_files(needs.layers), key=lambda file: file.size)
-        bandwidth = disk_bandwidth(file, min(map(min, needs.slice_bytes)), runtime.settings.io)
-    memory_bytes = needs.dense_bytes + experts + needs.cache_bytes(context, 1)
+        bandwidth = disk_bandwidth(
+            file, min(map(min, needs.slice_bytes)), engine.runner.settings.io
+        )
+    memory_bytes = int(needs.dense_bytes + experts) // sequences + engine.layout.bytes_for(context)
     return Traffic(memory_bytes, disk_bytes, bandwidth)
 
 

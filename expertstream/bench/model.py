@@ -1,20 +1,22 @@
-"""Time a whole model: a prompt in one call, then given tokens one at a time."""
+"""Time a whole model: each sequence's prompt, then its given tokens one at a time."""
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 import expertstream
 from expertstream.bench.limits import Limits, measure_limits, measure_traffic
+from expertstream.bench.scoring import Crowd, Single
 from expertstream.bench.source import weight_source
 from expertstream.bench.tokens import built_in_token_ids, read_token_ids
 from expertstream.errors import ContextFullError, InputError
 from expertstream.platform import system
+from expertstream.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from expertstream.model import Model
@@ -39,7 +41,10 @@ class ModelResult:
     store: dict[str, int] | None
     nll: float
     logits_sha256: str
-    argmax: list[int]
+    argmax: list[int]  # one sequence after another
+    context: int
+    sequences: int
+    sequence_sha256: list[str]
     limits: Limits | None = None
 
 
@@ -49,17 +54,22 @@ def measure_model(
     prefill: int | None,
     decode: int | None,
     knobs: Mapping[str, Any],
+    sequences: int = 1,
 ) -> ModelResult:
-    """Open a model and time it from an empty store. Its context is just what the tokens need."""
+    """Open a model as `run` would, and time it from an empty store. Counts are per sequence."""
     if token_file is None:
         ids = None
         prefill, decode = prefill or DEFAULT_PREFILL, decode or DEFAULT_DECODE
     else:
         ids = read_token_ids(token_file)
-        prefill, decode = _split(len(ids), prefill, decode)
+        if len(ids) % sequences:
+            raise InputError(
+                f"the token file's {len(ids)} ids cannot be cut into {sequences} equal sequences"
+            )
+        prefill, decode = _split(len(ids) // sequences, prefill, decode)
     count = prefill + decode
     started = time.perf_counter()
-    with expertstream.load(source, **{"context": count, **knobs}) as model:
+    with expertstream.load(source, **knobs) as model:
         load_s = time.perf_counter() - started
         if count > model.context:
             raise ContextFullError(
@@ -67,18 +77,20 @@ def measure_model(
                 "lower --prefill or --decode"
             )
         if ids is None:
-            ids = built_in_token_ids(model.tokenize, count)
+            ids = built_in_token_ids(model.tokenize, count * sequences)
         if max(ids) >= model.vocabulary_size:
             raise InputError(
                 f"token id {max(ids)} is not in this model's vocabulary, "
                 f"which runs from 0 to {model.vocabulary_size - 1}"
             )
-        result = _measure(model, ids[:prefill], ids[prefill:count], load_s)
-        runtime = model._runtime
-        traffic = measure_traffic(runtime, count - decode // 2, result.decode_read_bytes // decode)
+        starts = range(0, len(ids), len(ids) // sequences)
+        prompts = [ids[start : start + prefill] for start in starts]
+        result = _measure(model, prompts, [ids[s + prefill : s + count] for s in starts], load_s)
+        per_token = result.decode_read_bytes // result.decode_tokens
+        engine, threads = cast(Engine, model._engine), model._runner.settings.threads
+        traffic = measure_traffic(engine, count - decode // 2, per_token, sequences)
     room = result.peak_rss_bytes - system.resident_bytes() - (32 << 20)
-    limits = measure_limits(traffic, 1 / result.decode_tok_s, runtime.settings.threads, room)
-    return replace(result, limits=limits)
+    return replace(result, limits=measure_limits(traffic, 1 / result.decode_tok_s, threads, room))
 
 
 def _split(available: int, prefill: int | None, decode: int | None) -> tuple[int, int]:
@@ -88,42 +100,47 @@ def _split(available: int, prefill: int | None, decode: int | None) -> tuple[int
     decode = decode or max(1, available - prefill)
     if prefill + decode > available:
         raise InputError(
-            f"the token file holds {available} ids, too few for a prompt of {prefill} and "
-            f"{decode} to decode: lower --prefill or --decode, or give more"
+            f"the token file holds {available} ids for a sequence, too few for a prompt of "
+            f"{prefill} and {decode} to decode: lower --prefill or --decode, or give more"
         )
     return prefill, decode
 
 
-def _measure(model: "Model", prompt: list[int], rest: list[int], load_s: float) -> ModelResult:
-    sequence = model.sequence()
-    started = time.perf_counter()
-    logits = sequence.feed(prompt)
-    prefill_s = time.perf_counter() - started
+def _measure(
+    model: "Model", prompts: list[list[int]], rests: list[list[int]], load_s: float
+) -> ModelResult:
+    work = (
+        Crowd(model._client, prompts, rests)
+        if prompts[1:]
+        else Single(model.sequence(), prompts[0], rests[0])
+    )
 
+    def timed(phase: Callable[[], None]) -> float:
+        started = time.perf_counter() - sum(score.seconds for score in work.scores)
+        phase()
+        return time.perf_counter() - sum(score.seconds for score in work.scores) - started
+
+    prefill_s = timed(work.prefill)
     stats_before, timings_before = model.stats, dict(model.timings)
     read_before = system.disk_read_bytes()
-    digest, argmax, surprises, decode_s = hashlib.sha256(), [], [], 0.0
-    for token in rest:
-        digest.update(logits.tobytes())
-        argmax.append(int(logits.argmax()))
-        surprises.append(surprise(logits, token))
-        started = time.perf_counter()
-        logits = sequence.feed([token])
-        decode_s += time.perf_counter() - started
+    decode_s = timed(work.decode)
     read_bytes = system.disk_read_bytes() - read_before
 
     stats, streamed = model.stats - stats_before, model.path == "streamed"
     # An exhausted slice comes through the mapping, where its bytes go uncounted.
     fetched = stats.bytes if streamed and not stats.exhausted else None
+    prefill_tokens, decode_tokens = sum(map(len, prompts)), sum(map(len, rests))
+    digests = [score.digest.hexdigest() for score in work.scores]
+    whole = hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
     return ModelResult(
         path=model.path,
         load_s=load_s,
-        prefill_tokens=len(prompt),
-        prefill_tok_s=len(prompt) / prefill_s,
-        decode_tokens=len(rest),
-        decode_tok_s=len(rest) / decode_s,
+        prefill_tokens=prefill_tokens,
+        prefill_tok_s=prefill_tokens / prefill_s,
+        decode_tokens=decode_tokens,
+        decode_tok_s=decode_tokens / decode_s,
         decode_token_s={
-            name: (seconds - timings_before[name]) / len(rest)
+            name: (seconds - timings_before[name]) / decode_tokens
             for name, seconds in model.timings.items()
         },
         decode_read_bytes=read_bytes,
@@ -131,13 +148,10 @@ def _measure(model: "Model", prompt: list[int], rest: list[int], load_s: float) 
         decode_source=weight_source(fetched, read_bytes),
         peak_rss_bytes=system.peak_resident_bytes(),
         store=model.store_info,
-        nll=float(np.mean(surprises)),
-        logits_sha256=digest.hexdigest(),
-        argmax=argmax,
+        nll=float(np.mean([score.surprises for score in work.scores])),
+        logits_sha256=whole,
+        argmax=[token for score in work.scores for token in score.argmax],
+        context=model.context,
+        sequences=len(prompts),
+        sequence_sha256=digests,
     )
-
-
-def surprise(logits: np.ndarray, token: int) -> float:
-    """The negative log of the probability that the logits gave this token."""
-    relative = np.subtract(logits, logits.max(), dtype=np.float64)
-    return float(np.log(np.sum(np.exp(relative))) - relative[token])

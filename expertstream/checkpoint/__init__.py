@@ -4,7 +4,7 @@
 `gguf_header` or `safetensors_header` parse each. `towers` then finds the experts among the tensors.
 """
 
-from expertstream.checkpoint.array_towers import towers_from_arrays
+from expertstream.checkpoint.array_towers import checkpoint_of, towers_from_arrays
 from expertstream.checkpoint.contents import Checkpoint, Tensor
 from expertstream.checkpoint.files import MemoryFile, ModelFile
 from expertstream.checkpoint.gguf_header import GgufMetadata
@@ -27,6 +27,7 @@ __all__ = [
     "Projection",
     "Tensor",
     "Tower",
+    "checkpoint_of",
     "find_towers",
     "open_checkpoint",
     "open_headers",

@@ -4,14 +4,22 @@ import mmap
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
+from expertstream.checkpoint.contents import Checkpoint, Tensor
 from expertstream.checkpoint.files import MemoryFile, ModelFile
-from expertstream.checkpoint.towers import LayerTowers, Tower, assemble_layer, shape_mismatch
+from expertstream.checkpoint.towers import (
+    LayerTowers,
+    Tower,
+    assemble_layer,
+    shape_mismatch,
+    tower_files,
+)
 from expertstream.errors import CheckpointError, InputError
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -33,6 +41,18 @@ def towers_from_arrays(arrays: Mapping[int, Sequence[Any]]) -> dict[int, LayerTo
             file.close()
         raise
     return dict(sorted((int(number), layer) for number, layer in layers))
+
+
+def checkpoint_of(layers: Mapping[int, LayerTowers]) -> Checkpoint:
+    """So that such towers have files to close, and an identity, as any model has."""
+    tensors = [
+        Tensor(f"{tower.name}.experts.{n}", *place, tower.slice_bytes, tower.type, ())
+        for layer in layers.values()
+        for tower in layer.towers
+        for n, place in enumerate(tower.places)
+    ]
+    by_name = {tensor.name: tensor for tensor in tensors}
+    return Checkpoint("arrays", "towers", Path(), tower_files(layers), by_name, {})
 
 
 def _layer(number: int, triple: Sequence[Any], files: dict[str, ModelFile]) -> LayerTowers:

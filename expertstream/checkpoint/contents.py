@@ -43,7 +43,7 @@ class Header:
 class Checkpoint:
     """A model's open files and the tensors in them. No weight has been read."""
 
-    format: str  # "gguf" or "safetensors"
+    format: str  # "gguf", "safetensors", or a caller's own "arrays"
     name: str
     folder: Path
     files: list[ModelFile]

@@ -42,7 +42,7 @@ def analyze(
 
     whole = read_trace(path, experts)
     trace = whole.only(phase)
-    asked = items(capacity) or (["recorded"] if trace.run.layouts else [])
+    asked = items(capacity) or (["recorded"] if trace.run.layout else [])
     capacities = [parse_capacity(trace, text).experts for text in asked]
     phases = {name: trace.only(name) for name in ("prompt", "decode") if trace.tokens(name)}
     warnings = doubts(whole, phase)

@@ -37,6 +37,10 @@ def bench(
     decode: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many follow it, one at a time.")
     ] = None,
+    sequences: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, metavar="N", help="Run so many such sequences together."),
+    ] = None,
     size: Annotated[
         str | None,
         typer.Option("--size", metavar="SIZE", help="Size of the made-up towers.  [default: 1.5G]"),
@@ -68,11 +72,12 @@ def bench(
             raise SettingsError("--size and --scratch are for made-up towers: leave out the model")
         if sweep is not None:
             flags = {**knobs, "tokens": tokens, "prefill": prefill, "decode": decode}
+            flags["sequences"] = sequences
             _sweep(source, [parse_size(size) for size in sweep.split(",")], flags, plot, as_json)
             return
         from expertstream.bench.model import measure_model
 
-        result = measure_model(source, tokens, prefill, decode, knobs)
+        result = measure_model(source, tokens, prefill, decode, knobs, sequences or 1)
         if as_json:
             write_json(asdict(result))
         else:
@@ -81,6 +86,8 @@ def bench(
 
     if tokens is not None:
         raise SettingsError("--tokens needs a model: expertstream bench MODEL --tokens FILE")
+    if sequences is not None:
+        raise SettingsError("--sequences needs a model: expertstream bench MODEL --sequences N")
     from expertstream.bench.synthetic import Shape
     from expertstream.bench.towers import measure_towers
 
@@ -150,6 +157,11 @@ def _show_model(result: "ModelResult") -> None:
     rows = [
         ("path", result.path),
         ("load", f"{result.load_s:.2f} s"),
+        *(
+            [("sequences", f"{result.sequences}; speeds are totals")]
+            if result.sequences > 1
+            else []
+        ),
         ("prompt", f"{result.prefill_tok_s:.1f} tok/s over {result.prefill_tokens} tokens"),
         ("decode", f"{result.decode_tok_s:.1f} tok/s over {result.decode_tokens} tokens"),
         ("a decoded token", split),

@@ -7,8 +7,9 @@ from expertstream.cli.figures import PromptBar, usage_lines
 from expertstream.cli.markdown import MarkdownScreen
 from expertstream.cli.screen import PlainScreen
 from expertstream.errors import ContextFullError, InputError
-from expertstream.generate.completion import Completion, Usage
+from expertstream.generate.completion import Completion
 from expertstream.generate.reply import Answer, Reasoning
+from expertstream.generate.request import Usage
 from expertstream.model import Model
 from expertstream.settings import format_size
 from expertstream.text.thinking import EFFORTS

@@ -11,7 +11,8 @@ from expertstream.settings import format_size
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from expertstream.generate.completion import PhaseUsage, Usage
+    from expertstream.generate.request import Usage
+    from expertstream.runtime.meter import PhaseUsage
 
 QUIET_SECONDS = 0.7  # a prompt that is done by then gets no bar
 REDRAW_SECONDS = 0.2

@@ -32,7 +32,7 @@ def plan(knobs: Knobs, source: ModelArgument, as_json: JsonFlag = False) -> None
 
 def _lines_to_paste(result: "Forecast", source: str, knobs: Knobs) -> list[str]:
     memory = min(result.budget_bytes, result.memory_bytes + _ROOM_TO_SERVE)
-    chosen = {"memory": f"{memory >> 20}M", **knobs, "context": result.context}
+    chosen = {"memory": f"{memory >> 20}M", **knobs}
     exports = [f"export {variable(name)}={shlex.quote(str(v))}" for name, v in chosen.items()]
     return [*exports, f"expertstream chat {shlex.quote(source)}"]
 
@@ -49,15 +49,26 @@ def _show(result: "Forecast") -> None:
         "process": "interpreter and tokenizer",
         "dense": "dense weights",
         "kv_cache": f"KV cache, {result.context} tokens",
-        "scratch": f"scratch, {result.batch} tokens a pass",
-        "slots": f"{result.slots} slots, {result.parts['slots'] / towers:.0%} of the experts",
+        "scratch": "scratch",
+        "slots": "slots",
         "mapped": "mapped experts",
     }
-    rows = [(labels[name], format_size(size)) for name, size in result.parts.items() if size]
-    write_table(None, [*rows, ("at most", format_size(result.memory_bytes))], right=[1])
+    start = result.parts | {"kv_cache": 0, "scratch": 0, "slots": result.slot_bytes_at_start}
+    sizes = [
+        (labels[name], format_size(start[name]) if start[name] else "-", format_size(size))
+        for name, size in result.parts.items()
+        if size
+    ]
+    sizes.append(("at most", "", format_size(result.memory_bytes)))
+    write_table(("", "at the start", "context full"), sizes, right=[1, 2])
+    if result.slots:
+        write_line(
+            f"\nIts {result.slots} slots hold {start['slots'] / towers:.0%} of the experts, and "
+            "lend the KV cache and scratch what those use."
+        )
     write_line(
-        f"\nThe smallest budget that works with this context is "
-        f"{result.smallest_budget_bytes >> 20}M.\n"
+        f"\nThe smallest budget that works, with a context of {result.smallest_budget_context} "
+        f"tokens, is {result.smallest_budget_bytes >> 20}M.\n"
     )
     rows = [
         ("prompt", f"about {speed.prefill_tok_s:.0f} tok/s, for {PROMPT_TOKENS} tokens"),

@@ -1,5 +1,6 @@
 """`expertstream serve`: the OpenAI API."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -44,7 +45,9 @@ def serve(
         )
     from expertstream import serve as api
 
-    settings, limits = resolve(**knobs), api.Limits(queue, body_bytes, grace)
+    settings = resolve(**knobs)
+    limits = api.Limits(queue, body_bytes, grace, running=settings.parallel or api.Limits.running)
+    settings = replace(settings, reserve=settings.reserve + limits.reserved_bytes)
     api.serve(
         lambda: open_model(source, {"settings": settings}), host, port, limits, settings.api_key
     )

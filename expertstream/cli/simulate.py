@@ -158,7 +158,7 @@ def _check_against_run(trace: "Trace") -> list[str]:
     from expertstream.routing.replay import Replayer
 
     ran = trace.run.counters
-    if not ran or not trace.run.layouts:
+    if not ran or not trace.run.layout:
         return []
     if ran.prefetches or trace.run.warmed:
         return ["The recorded run had look-ahead or a profile, which a replay leaves out.", ""]

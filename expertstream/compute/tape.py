@@ -1,10 +1,10 @@
-"""A forward pass, recorded once as a list of bound kernels and then replayed without Python.
+"""A forward pass, recorded once as a list of ops and then replayed without Python.
 
 Model code runs only to record. Its arrays are views of one scratch region, so replaying allocates
-nothing, and recording alone tells the memory plan how much scratch a batch needs.
+nothing. They have room for the most rows that the tape can take; each replay reads how many of
+those are live, and touches no others.
 """
 
-import ctypes
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,15 +13,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from expertstream.compute.intrinsics import at, atomic_load, call_native
-from expertstream.compute.jit import Call, I64x1, I64x2, inline, kernel
+from expertstream.compute.jit import Call, I32x1, I64x1, I64x2, inline, invoke, kernel
 from expertstream.compute.native import Native
 from expertstream.compute.pool import ThreadPool, Workers, share_out
 from expertstream.platform.libc import libc_address
 from expertstream.platform.memory import Region, address_of, array_bytes
 
 DENSE, EXPERTS = range(2)  # accounts that time is charged to
-_PYTHON = -1  # in place of a task count: a step that calls back
-_RETURN_EVERY_NS = 50_000_000  # so that Python sees Ctrl-C, and can report progress
+ALL_ROWS = 1 << 40
+
+# An op is a row of these. It has ceil(min(live, MOST) / PER) * TIMES tasks.
+_KIND, _ADDRESS, _FRAME, _ACCOUNT, _LIVE, _MOST, _PER, _TIMES = range(8)
+_PARALLEL, _REPEATED, _PYTHON = range(3)
+_RETURN_EVERY_NS = 50_000_000  # so that Python can report progress, and cancel
 _MONOTONIC = time.CLOCK_MONOTONIC
 
 
@@ -46,51 +50,87 @@ def _now(clock_gettime: int, timespec: I64x1) -> int:
 
 @kernel
 def _replay(
-    step: int, /, steps: I64x2, workers: Workers, spent: I64x1, clock: int, timespec: I64x1
+    number: int,
+    stop: int,
+    /,
+    ops: I64x2,
+    workers: Workers,
+    spent: I64x1,
+    clock: int,
+    timespec: I64x1,
 ) -> int:
+    """Returns the op to go on from; as ~number if that is one for Python to run."""
     start = before = _now(clock, timespec)
-    while step < len(steps):
-        if steps[step, 2] == _PYTHON:
-            if not (steps[step, 0] and atomic_load(steps[step, 0])):
-                break
-            step += 1
+    while number < stop and before - start < _RETURN_EVERY_NS:
+        op = ops[number]
+        rows = min(atomic_load(op[_LIVE]), op[_MOST])
+        if rows and op[_KIND] == _PYTHON and not (op[_ADDRESS] and atomic_load(op[_ADDRESS])):
+            return ~number
+        if not rows or op[_KIND] == _PYTHON:
+            number += 1
             continue
-        if before - start >= _RETURN_EVERY_NS:
-            break
-        share_out(workers, steps[step, 0], steps[step, 1], steps[step, 2])
+        if op[_KIND] == _REPEATED:
+            number += invoke(op[_ADDRESS], op[_FRAME], 0, 0, 0) == 0
+        else:
+            tasks = (rows + op[_PER] - 1) // op[_PER] * op[_TIMES]
+            share_out(workers, op[_ADDRESS], op[_FRAME], tasks)
+            number += 1
         after = _now(clock, timespec)
-        spent[steps[step, 3]] += after - before
+        spent[op[_ACCOUNT]] += after - before
         before = after
-        step += 1
-    return step
-
-
-def _is_set(flag_address: int) -> bool:
-    return bool(flag_address and ctypes.c_int64.from_address(flag_address).value)
+    return number
 
 
 class Tape:
-    def __init__(self, processor: Processor, scratch: Region) -> None:
+    def __init__(self, processor: Processor, scratch: Region | None) -> None:
+        """Without scratch it is a rehearsal: it cannot run, but tells how much it would need."""
         self.processor, self.native, self.threads = processor, processor.native, processor.threads
+        self.live = np.full(1, ALL_ROWS)  # for the ops recorded from now on; zero skips them
         self.scratch_bytes = 0  # the most that was in use at once
-        self._scratch, self._used = scratch, 0
-        self._steps: list[tuple[int, int, int, int]] = []
+        self._scratch, self._used, self._pinned = scratch, 0, 0
+        self._untouched = np.empty(0, np.uint8)
+        self._indices = np.empty(0, np.int32)
+        self._ops: list[tuple[int, ...]] = []
         self._actions: list[Callable[[], object]] = []
         self._kept: list[object] = []
         self._replay: Call | None = None
 
+    def __len__(self) -> int:
+        return len(self._actions)
+
     def new(self, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
         """An array with no contents, which lasts until the enclosing scope ends."""
-        array = self._scratch.array(self._used, shape, dtype)
-        self._used += array_bytes(shape, dtype)
+        start, nbytes = self._used, array_bytes(shape, dtype)
+        self._used += nbytes
         self.scratch_bytes = max(self.scratch_bytes, self._used)
-        return array
+        if self._scratch:
+            return self._scratch.array(start, shape, dtype)
+        if nbytes > len(self._untouched):  # nothing is written, so all can be at one address
+            self._untouched = np.empty(nbytes, np.uint8)
+        return np.ndarray(shape, dtype, self._untouched.data)
+
+    def indices(self, count: int) -> I32x1:
+        """0, 1, 2 and so on."""
+        if count > len(self._indices):
+            self._indices = np.arange(count, dtype=np.int32)
+        return self._indices[:count]
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         used = self._used
         yield
-        self._used = used
+        self._used = max(used, self._pinned)
+
+    def pin(self) -> None:
+        """Let the arrays in use outlast their scopes."""
+        self._pinned = self._used
+
+    @contextmanager
+    def counting(self, live: I64x1) -> Iterator[None]:
+        """Record ops that go by another count."""
+        usual, self.live = self.live, live
+        yield
+        self.live = usual
 
     def keep(self, value: object) -> None:
         """Hold something that a kernel knows only by address."""
@@ -98,37 +138,62 @@ class Tape:
 
     def add(self, call: Call, tasks: int = 1, account: int = DENSE) -> None:
         """Record `call(task, worker)` for each task, in parallel."""
-        self._steps.append((call.address, call.frame_address, tasks, account))
-        self._actions.append(call)
+        self.add_rows(call, 1, times=tasks, account=account)
+
+    def add_rows(
+        self, call: Call, most: int, *, per: int = 1, times: int = 1, account: int = DENSE
+    ) -> None:
+        """The same, with so many `times` a task for each `per` of the live rows."""
+        self._add(call, (_PARALLEL, call.address, call.frame_address, account), most, per, times)
+
+    def add_repeated(self, call: Call) -> None:
+        """For long work in pieces: it is called, on one thread, until it returns zero."""
+        self._add(call, (_REPEATED, call.address, call.frame_address, DENSE))
 
     def add_python(self, action: Callable[[], object], unless: I64x1 | None = None) -> None:
         """Replay passes over it, without leaving compiled code, while `unless[0]` is set."""
-        self._steps.append((0 if unless is None else address_of(unless), 0, _PYTHON, 0))
-        self._kept.append(unless)
+        self.keep(unless)
+        self._add(action, (_PYTHON, 0 if unless is None else address_of(unless), 0, 0))
+
+    def _add(
+        self,
+        action: Callable[[], object],
+        what: tuple[int, int, int, int],
+        most: int = 1,
+        per: int = 1,
+        times: int = 1,
+    ) -> None:
+        self._ops.append((*what, address_of(self.live), most, per, times))
         self._actions.append(action)
+        self.keep(self.live)
 
     def seal(self) -> Call:
         """End the recording."""
         if self._replay is None:
-            steps = np.array(self._steps, np.int64).reshape(-1, 4)
+            ops, self._ops = np.array(self._ops, np.int64).reshape(-1, _TIMES + 1), []
             spent, clock = self.processor.nanoseconds, libc_address("clock_gettime")
             workers = self.processor.pool.workers
-            self._replay = _replay.bind(steps, workers, spent, clock, np.zeros(2, np.int64))
+            self._replay = _replay.bind(ops, workers, spent, clock, np.zeros(2, np.int64))
         return self._replay
 
     def erase(self) -> None:
         """Free the recording now. It refers to itself, so it would wait for the collector."""
-        for recorded in (self._steps, self._actions, self._kept):
+        for recorded in (self._ops, self._actions, self._kept):
             recorded.clear()
 
-    def run(self, progress: Callable[[float], object] | None = None) -> None:
-        """`progress` gets the share done, often. It may raise to stop the pass."""
-        replay, steps, step = self.seal(), self._steps, 0
-        while step < len(steps):
-            if steps[step][2] == _PYTHON and not _is_set(steps[step][0]):
-                self._actions[step]()
-                step += 1
-            else:
-                step = replay(step)
-                if progress:
-                    progress(step / len(steps))
+    def run(
+        self, progress: Callable[[float], object] | None = None, ops: range | None = None
+    ) -> None:
+        """Run all the ops, or some. `progress` gets the share done, and may raise to stop."""
+        assert self._scratch, "a rehearsal cannot run"
+        replay, (number, stop) = (
+            self.seal(),
+            (0, len(self)) if ops is None else (ops.start, ops.stop),
+        )
+        while number < stop:
+            number = replay(number, stop)
+            if number < 0:
+                self._actions[~number]()
+                number = ~number + 1
+            if progress:
+                progress(number / len(self))

@@ -1,126 +1,110 @@
-"""A generation from a real model, which knows what it cost."""
+"""A reply as its caller reads it."""
 
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-
 from expertstream.errors import InputError
-from expertstream.generate.generation import Generation
-from expertstream.generate.reply import Answer, Part, Reasoning, ReplyParser, reply_parser
-from expertstream.runtime.backend import Backend, PromptProgress
-from expertstream.store.counters import Counters
+from expertstream.generate.client import Bell, Client, PromptProgress
+from expertstream.generate.generation import Delta, FinishReason, Generation, Options, Piece
+from expertstream.generate.pipeline import Chat, ReplyPipeline, Rules
+from expertstream.generate.reply import Answer, Part, Reasoning
+from expertstream.generate.request import Usage
 from expertstream.text import Tokenizer
-from expertstream.text.reply_formats import reply_format
 from expertstream.text.tool_calls import ToolCall
 
-
-@dataclass(frozen=True)
-class PhaseUsage:
-    """The model's work on a prompt, or on the tokens after it."""
-
-    tokens: int = 0  # computed, and so not the cached ones
-    seconds: float = 0.0
-    disk_wait: float = 0.0  # of those seconds
-    counters: Counters = field(default_factory=Counters)
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.seconds if self.seconds else 0.0
-
-    @property
-    def hit_rate(self) -> float:
-        return self.counters.hit_rate
-
-    def __add__(self, other: "PhaseUsage") -> "PhaseUsage":
-        return PhaseUsage(
-            self.tokens + other.tokens,
-            self.seconds + other.seconds,
-            self.disk_wait + other.disk_wait,
-            self.counters + other.counters,
-        )
+AHEAD = 8  # tokens that a reply may run ahead of its reader, in passes that others need anyway
 
 
-@dataclass(frozen=True)
-class Usage:
-    """One request's figures. Other requests that take turns with it do not count."""
+class Completion:
+    """What `Model.generate` and `Model.chat` return. It is computed as it is read.
 
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt's
-    answer_tokens: int = 0
-    prompt: PhaseUsage = field(default_factory=PhaseUsage)
-    decode: PhaseUsage = field(default_factory=PhaseUsage)
-
-    @property
-    def bytes_read(self) -> int:
-        return self.prompt.counters.bytes + self.decode.counters.bytes
-
-    @property
-    def disk_wait(self) -> float:
-        return self.prompt.disk_wait + self.decode.disk_wait
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: value + vars(other)[name] for name, value in vars(self).items()})
-
-
-class Completion(Generation):
-    """What `Model.generate` and `Model.chat` return."""
+    `tokens` lists every token read so far, an end token included. `finish_reason` is None until
+    the answer has ended of itself.
+    """
 
     def __init__(
         self,
-        backend: Backend,
+        client: Client,
         tokenizer: Tokenizer,
+        context: int,
         prompt: list[int],
+        options: Options,
         progress: PromptProgress | None,
-        **options: Any,
+        chat: Chat | None = None,
     ) -> None:
-        self._meter = _Meter(backend, progress)
-        super().__init__(self._meter.feed, tokenizer, prompt, **options)
-        self._chat: tuple[str, Sequence[Mapping[str, Any]] | None] | None = None
-        self._parts: list[Part] = []
-        self._parser: ReplyParser | None = None
-        self._reads_parts, self._given = False, 0
+        self.prompt_tokens, self.tokens = prompt, list[int]()
+        self._open = len(prompt) < context and options.max_tokens != 0
+        self.finish_reason: FinishReason | None = None if self._open else "length"
+        self._client: Client | None = client
+        self._tokenizer, self._context, self._options = tokenizer, context, options
+        self._progress, self._chat, self._bell = progress, chat, Bell()
+        self._request: Generation | None = None
+        self._deltas: list[Delta] = []
+        self._given = 0  # of the deltas
+        self._parts: list[Part] | None = None  # once it is read by parts
+        self._parts_given = 0
 
-    def as_reply(self, template: str, tools: Sequence[Mapping[str, Any]] | None) -> Self:
-        """Let `parts` expect the format that this chat template teaches."""
-        self._chat = template, tools
+    def __iter__(self) -> Self:
         return self
+
+    def __next__(self) -> str:
+        for piece in self.pieces():
+            if piece.text:
+                return piece.text
+        raise StopIteration
+
+    @property
+    def text(self) -> str:
+        """All of the text. It computes whatever is left."""
+        while self._fetch():
+            pass
+        return "".join(delta.piece.text for delta in self._deltas)
+
+    def pieces(self) -> Iterator[Piece]:
+        while self._given < len(self._deltas) or self._fetch():
+            self._given += 1
+            yield self._deltas[self._given - 1].piece
 
     def parts(self) -> Iterator[Part]:
         """The reply as `Reasoning`, `Answer` and `ToolCall`. After `generate`, all is `Answer`."""
-        if self.tokens and not self._reads_parts:
-            raise InputError("this reply was already read as text; read it either so or by parts()")
-        if not self._reads_parts and self._chat:
-            self._stream = self._tokenizer.stream(special=True)  # markers may be control tokens
-            self._parser = reply_parser(
-                reply_format(self._chat[0]),
-                prompt_end=self.prompt_text_tail,
-                tools=self._chat[1],
-                markers=self._tokenizer.markers,
+        if self._parts is None:
+            if self._given:
+                raise InputError(
+                    "this reply was already read as text; read it either so or by parts()"
+                )
+            self._parts = []
+            if self._request and self._chat:  # it was computed before anyone asked for parts
+                self._split_again(replace(self._options.rules, chat=self._chat))
+            self._options = replace(
+                self._options, rules=replace(self._options.rules, chat=self._chat)
             )
-        self._reads_parts = True
         return iter(self._next_part, None)
 
+    def _split_again(self, rules: Rules) -> None:
+        pipeline, last = ReplyPipeline(self._tokenizer, rules), len(self._deltas) - 1
+        for number, delta in enumerate(self._deltas):
+            parts = [] if pipeline.stopped else pipeline.push(delta.piece.token, number == last)[1]
+            self._deltas[number] = delta._replace(parts=parts)
+
     def _next_part(self) -> Part | None:
-        while self._given == len(self._parts):
-            if (text := next(self, None)) is not None:
-                self._parts += self._parser.push(text) if self._parser else [Answer(text)]
-            elif self._parser:
-                self._parts += self._parser.finish()
-                self._parser = None
-            else:
+        assert self._parts is not None
+        while self._parts_given == len(self._parts):
+            if next(self.pieces(), None) is None:
                 return None
-        self._given += 1
-        return self._parts[self._given - 1]
+            self._parts += self._deltas[self._given - 1].parts
+        self._parts_given += 1
+        return self._parts[self._parts_given - 1]
 
     @property
     def message(self) -> dict[str, Any]:
         """What `parts()` has given so far, as the assistant's message for the next turn."""
-        if self.tokens and not self._reads_parts:
+        if self._parts is None and self._given:
             raise InputError("a message is made of the reply's parts; read it by parts()")
-        parts = self._parts[: self._given]
+        if self._parts is None and self._deltas:  # it is whole already
+            list(self.parts())
+        parts = (self._parts or [])[: self._parts_given]
         content = "".join(part.text for part in parts if isinstance(part, Answer))
         message: dict[str, Any] = {"role": "assistant", "content": content}
         if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
@@ -135,56 +119,64 @@ class Completion(Generation):
     @property
     def usage(self) -> Usage:
         """The figures so far."""
-        prompt, answer = len(self.prompt_tokens), len(self.tokens)
-        return replace(self._meter.usage, prompt_tokens=prompt, answer_tokens=answer)
+        usage = self._request.usage if self._request else Usage(len(self.prompt_tokens))
+        return replace(usage, answer_tokens=len(self.tokens))
 
     def close(self) -> None:
-        super().close()
-        self._meter.close()
+        """Compute nothing more, and let go of the model."""
+        client, self._client, self._open = self._client, None, False
+        if client and self._request and not self._request.finished:
+            client.cancel(self._request, self._bell)
 
+    def __enter__(self) -> Self:
+        return self
 
-class _Meter:
-    """Feeds one request's tokens, and charges the runtime's work meanwhile to it."""
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
-    def __init__(self, backend: Backend, progress: PromptProgress | None) -> None:
-        self.usage = Usage()
-        self._backend: Backend | None = backend
-        self._progress = progress
-        self._fed: list[int] = []
-        self._done = 0
-        self._total: int | None = None
+    def _begin(self, client: Client, bulk: bool = False) -> Generation:
+        what = self.prompt_tokens, self._options, self._tokenizer, self._context
+        self._request = request = Generation(*what, self._bell.ring, bulk)
+        if not bulk:
+            request.allowed, request.ahead = 0, AHEAD
+        weakref.finalize(self, client.canceller(request))
+        return request
 
-    def feed(self, tokens: Iterable[int]) -> np.ndarray:
-        assert self._backend
-        runtime, new, prompt = self._backend.runtime, list(tokens), not self._fed
-        with runtime:
-            if prompt:
-                runtime.begin_request()
-                self._backend.begin_answer(self._fed)
-            stats, waited, start = runtime.stats, runtime.timings["disk_wait"], time.perf_counter()
-            try:
-                logits = self._backend.logits(self._fed, new, self._hear if prompt else None)
-                self._fed += new
-            finally:
-                seconds, waited = time.perf_counter() - start, runtime.timings["disk_wait"] - waited
-                spent = PhaseUsage(1, seconds, waited, runtime.stats - stats)
-                self._charge(spent, len(new) if prompt else 0)
-        return logits
+    def _fetch(self) -> bool:
+        """Get one more token, unless there are no more."""
+        if not (self._open and (client := self._client)):
+            return False
+        try:
+            request = self._request or self._begin(client)
+            request.allowed = max(request.allowed, len(self.tokens) + 1)
+            if not request.deltas:
+                progress = None if self.tokens else self._progress
+                client.wait_for(request, self._bell, lambda: request.deltas, progress)
+            self._deltas.append(delta := request.deltas.popleft())
+            self.tokens.append(delta.piece.token)
+            self.finish_reason = delta.finish_reason
+        except BaseException:
+            self.close()
+            raise
+        if self.finish_reason:
+            self.close()
+        return True
 
-    def _hear(self, done: int, total: int) -> None:
-        self._done, self._total = done, total
-        if self._progress:
-            self._progress(done, total)
+    # For `Completions`, which runs many to their ends without reading them.
 
-    def _charge(self, spent: PhaseUsage, prompt_tokens: int) -> None:
-        if prompt_tokens:
-            total = prompt_tokens if self._total is None else self._total
-            spent = replace(spent, tokens=total if self._fed else self._done)
-            self.usage = Usage(cached_tokens=prompt_tokens - total, prompt=spent)
-        else:
-            self.usage = replace(self.usage, decode=self.usage.decode + spent)
+    def _start(self, bell: Bell) -> None:
+        if self._open and self._client:
+            self._bell = bell
+            self._client.submit(self._begin(self._client, bulk=True))
 
-    def close(self) -> None:
-        backend, self._backend = self._backend, None
-        if backend:
-            backend.end_answer(self._fed)
+    def _poll(self) -> bool:
+        """Whether it is still running."""
+        running = bool(self._request and not self._request.ended)
+        if self._request and self._client and self._progress:
+            self._client.report(self._request, self._progress)
+        return running
+
+    def _collect(self) -> Self:
+        while self._fetch():
+            pass
+        return self

@@ -1,12 +1,16 @@
-"""The loop that feeds a model, picks tokens and streams out text."""
+"""A request that picks its own tokens, and reads them into a reply as it goes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from expertstream.errors import ContextFullError, InputError
+from expertstream.errors import InputError
+from expertstream.generate.pipeline import ReplyPipeline, Rules
+from expertstream.generate.reply import Part
+from expertstream.generate.request import Request, Usage
 from expertstream.generate.sampler import (
     Sampler,
     Sampling,
@@ -14,10 +18,9 @@ from expertstream.generate.sampler import (
     log_probabilities,
     ranked,
 )
-from expertstream.text.tokenizer import Tokenizer
+from expertstream.text import Tokenizer
 
-Feed = Callable[[list[int]], np.ndarray]
-_TAIL_TOKENS = 32
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -30,133 +33,111 @@ class Piece:
     top: tuple[tuple[int, float], ...] = ()  # (token, log-probability), best first
 
 
-class StopStrings:
-    """Cuts text at the first stop string, and holds back what may be the start of one."""
+class Delta(NamedTuple):
+    """What one token added to a reply."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.found = False
-
-    def push(self, text: str, *, last: bool) -> str:
-        text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.found = True
-            return text[: min(starts)]
-        cut = len(text) if last else self._possible_start(text)
-        self._held = text[cut:]
-        return text[:cut]
-
-    def _possible_start(self, text: str) -> int:
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
+    piece: Piece
+    parts: list[Part]
+    finish_reason: FinishReason | None
 
 
-class Generation:
-    """An answer that is computed as it is read: iterate for text, or over `pieces()` for tokens.
+@dataclass(frozen=True)
+class Options:
+    sampling: Sampling
+    rules: Rules
+    max_tokens: int | None = None
+    logprobs: int | None = None  # asks for each token's, with so many of the likeliest
 
-    `tokens` lists every token picked so far, an end token included. All but the last have been
-    fed. `finish_reason` is None until the answer has ended of itself.
-    """
-
-    def __init__(
-        self,
-        feed: Feed,
-        tokenizer: Tokenizer,
-        prompt: list[int],
-        *,
-        sampling: Sampling,
-        max_tokens: int | None,
-        room: int,
-        stop: Sequence[str] = (),
+    @classmethod
+    def checked(
+        cls,
+        vocabulary_size: int,
+        max_tokens: int | None = None,
+        stop: Sequence[str] | None = None,
         logprobs: int | None = None,
         special: bool = False,
-    ) -> None:
-        """Arguments are checked now; nothing is fed until the answer is read.
-
-        `feed` appends tokens to the model's sequence and returns the logits after the last. `room`
-        is the number of tokens that the context holds after the prompt. `logprobs` asks for each
-        token's log-probability, with that many of the likeliest. `special` spells out control
-        tokens, except the one that ends the answer.
-        """
-        if len(prompt) == 0:
-            raise InputError("the prompt is empty; give at least one token")
-        if room < 0:
-            raise ContextFullError(
-                f"the prompt is {-room} tokens too long for the context; "
-                "shorten it, or open the model with a larger context"
+        **sampling: Any,
+    ) -> "Options":
+        """From the arguments of `Model.generate`."""
+        known = [field.name for field in fields(Sampling)]
+        if unknown := sampling.keys() - known:
+            raise InputError(
+                f"there is no option {min(unknown)!r}; the options are max_tokens, stop, logprobs, "
+                f"special, progress, {', '.join(known)}"
             )
         for name, value in (("max_tokens", max_tokens), ("logprobs", logprobs)):
             if value is not None:
                 check_whole_number(name, value)
-        stops = [stop] if isinstance(stop, str) else stop
+        stops = [stop] if isinstance(stop, str) else () if stop is None else stop
         if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
             raise InputError(f"stop must be a list of strings that are not empty, not {stop!r}")
-        sampling.check_vocabulary(tokenizer.vocabulary_size)
+        chosen = Sampling(**{name: value for name, value in sampling.items() if value is not None})
+        chosen.check_vocabulary(vocabulary_size)
+        return cls(chosen, Rules(tuple(stops), special=special), max_tokens, logprobs)
 
-        limit = room if max_tokens is None else min(max_tokens, room)
-        self.prompt_tokens = list(prompt)
-        self.tokens: list[int] = []
-        self.finish_reason: Literal["stop", "length"] | None = None if limit else "length"
-        self._feed = feed if limit else None
-        self._tokenizer = tokenizer
-        self._sampler = Sampler(sampling)
-        self._limit = limit
-        self._stops = StopStrings(tuple(stops))
-        self._logprobs = logprobs
-        self._stream = tokenizer.stream(special)
+
+class Generation(Request):
+    """It picks tokens up to `allowed`, which its reader raises; and `ahead` more in company."""
+
+    answering = True
+
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        tokenizer: Tokenizer,
+        context: int,
+        notify: Callable[[], object],
+        bulk: bool = False,
+    ) -> None:
+        super().__init__(list(prompt), notify, bulk)
+        room = context - len(prompt)
+        self.limit = room if options.max_tokens is None else min(options.max_tokens, room)
+        self.allowed, self.ahead = self.limit, 0
+        self.deltas: deque[Delta] = deque()  # for the reader to take
+        self.pipeline = ReplyPipeline(tokenizer, options.rules)
+        self.picked = self.reasoning_tokens = 0
+        self._sampler, self._logprobs = Sampler(options.sampling), options.logprobs
+        self._vocabulary_size, self._prompt_tokens = tokenizer.vocabulary_size, len(prompt)
+        self._new: list[Delta] = []
 
     @property
-    def prompt_text_tail(self) -> str:
-        """How the prompt ends, controls spelled out: a template may have opened a block there."""
-        return self._tokenizer.decode(self.prompt_tokens[-_TAIL_TOKENS:], special=True)
+    def in_prompt(self) -> bool:
+        return not self.picked
 
-    def __iter__(self) -> Self:
-        return self
+    @property
+    def wanted(self) -> bool:
+        return self.picked < self.allowed and not (self.finished or self.cancelled)
 
-    def __next__(self) -> str:
-        for piece in self.pieces():
-            if piece.text:
-                return piece.text
-        raise StopIteration
+    @property
+    def willing(self) -> bool:
+        return self.picked < self.allowed + self.ahead and not (self.finished or self.cancelled)
 
-    def pieces(self) -> Iterator[Piece]:
-        while feed := self._feed:
-            try:
-                piece = self._advance(feed)
-            except BaseException:
-                self.close()  # the model may have taken the tokens, so a retry could double them
-                raise
-            yield piece
-        self.close()  # only now, as it may take a while and the last piece should not wait
+    @property
+    def usage(self) -> Usage:
+        counts = self._prompt_tokens, self.cached or 0, self.picked
+        return Usage(*counts, self.prompt_usage, self.decode_usage)
 
-    def close(self) -> None:
-        """Compute nothing more, and let go of the model."""
-        self._feed = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _advance(self, feed: Feed) -> Piece:
-        # Models pad their output with rows that stand for no token.
-        logits = feed(self.tokens[-1:] or self.prompt_tokens)[: self._tokenizer.vocabulary_size]
-        token = self._sampler.pick(logits)
+    def accept(self, logits: np.ndarray) -> None:
+        logits = logits[: self._vocabulary_size]  # models pad theirs with rows for no token
+        token, last = self._sampler.pick(logits), self.picked + 1 == self.limit
+        text, parts = self.pipeline.push(token, last)
+        piece = Piece(token, text)
+        if self._logprobs is not None:
+            values = log_probabilities(logits)
+            piece = Piece(token, text, float(values[token]), tuple(ranked(values, self._logprobs)))
+        reason: FinishReason | None = (
+            "stop" if self.pipeline.stopped else "length" if last else None
+        )
+        self._new.append(Delta(piece, parts, reason))
         self.tokens.append(token)
+        self.picked += 1
+        self.reasoning_tokens += self.pipeline.in_reasoning
+        self.finished = reason is not None
 
-        ended = token in self._tokenizer.end_tokens
-        last = ended or len(self.tokens) == self._limit
-        text = "" if ended else self._stream.push(token)
-        text = self._stops.push(text + self._stream.flush() if last else text, last=last)
-        if last or self._stops.found:
-            self.finish_reason = "stop" if ended or self._stops.found else "length"
-            self._feed = None
-
-        if self._logprobs is None:
-            return Piece(token, text)
-        values = log_probabilities(logits)
-        return Piece(token, text, float(values[token]), tuple(ranked(values, self._logprobs)))
+    def publish(self) -> None:
+        if self._new:
+            self.deltas.extend(self._new)
+            self._new.clear()
+            if not self.bulk:
+                self.notify()

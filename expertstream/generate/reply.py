@@ -27,17 +27,17 @@ def reply_parser(
     format: ReplyFormat,
     *,
     prompt_end: str = "",
-    tools: Sequence[Mapping[str, Any]] | None = None,
+    schemas: Mapping[str, Any] | None = None,
     markers: Markers | None = None,
 ) -> "ReplyParser":
     """A parser for one reply, generated with its control tokens spelled out.
 
     `prompt_end` is the text of the prompt's last few tokens, since a template may open the
-    reasoning itself. Calls are looked for only if there are `tools`. The control tokens among
-    `markers` that mean nothing in the format are dropped.
+    reasoning itself. Calls are looked for only if there are `schemas` of tools. The control
+    tokens among `markers` that mean nothing in the format are dropped.
     """
     kind = _ChannelParser if format is CHANNELS else _TagParser
-    return kind(format, prompt_end, tools or (), markers or Markers(()))
+    return kind(format, prompt_end, schemas or {}, markers or Markers(()))
 
 
 class ReplyParser:
@@ -47,13 +47,12 @@ class ReplyParser:
         self,
         format: ReplyFormat,
         prompt_end: str,
-        tools: Sequence[Mapping[str, Any]],
+        schemas: Mapping[str, Any],
         markers: Markers,
     ) -> None:
         self._format = format
         self._markers = markers
-        functions = [tool.get("function", tool) for tool in tools]
-        self._schemas = {f.get("name"): f.get("parameters") for f in functions}
+        self._schemas = schemas
         self._held = ""
         self._gap = ""  # white space, which is dropped if a marker follows
         self._after_marker = False

@@ -96,5 +96,5 @@ def _gate(token: int, /, activation: Activation, gate: F32x2, up: F32x2) -> None
 def gated(tape: Tape, activation: Activation, gate: F32x2, up: F32x2) -> F32x2:
     """In place: returns `up`, and spoils `gate`."""
     assert gate.shape == up.shape
-    tape.add(_gate.bind(activation, gate, up), len(up))
+    tape.add_rows(_gate.bind(activation, gate, up), len(up))
     return up

@@ -4,32 +4,44 @@ Pages are cut at fixed positions and a hidden position adds exactly zero, so a t
 same bits whether it came alone or in any batch.
 """
 
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from expertstream_native.attention import PADDING, PAGE
-from numpy.typing import NDArray
 
-from expertstream.compute.intrinsics import at, call_native
-from expertstream.compute.jit import ArraySpec, F32x1, F32x2, F32x3, I32x1, I64x1, kernel
+from expertstream.compute.intrinsics import at, call_native, view
+from expertstream.compute.jit import F32x1, F32x2, F32x3, I32x1, I64x1, I64x2, inline, kernel
 from expertstream.compute.native import SharedRoutines
+from expertstream.compute.pool import Workers, share_out
 from expertstream.compute.tape import Tape
+from expertstream.kernels.batch import Sequences
 from expertstream.platform.memory import round_up
 
-__all__ = ["PADDING", "PAGE", "Pages", "Span", "attend", "write_kv"]
+__all__ = ["NO_WINDOW", "PADDING", "PAGE", "Cached", "attend", "cached_at", "write_kv"]
 
-Pages = Annotated[NDArray[np.uint16], ArraySpec("uint16", 4)]  # [page, head, position, float16s]
+NO_WINDOW = 2**40
 QUERIES = 48  # that one task takes over a page while it is in the first-level cache
-STEP_PRODUCTS = 1 << 33  # for one thread in one step of the tape: Ctrl-C is heard between steps
+PRODUCTS_AT_ONCE = 1 << 33  # for each thread: a pass can be cancelled between such pieces
 _NO_SINKS = np.zeros(0, np.float32)
+_TILE_HEADS, _TILES, _FIRST_TILE, _NEXT_TILE = range(4)
 
 
-class Span(NamedTuple):
-    """Which positions a pass sees."""
+class Cached(NamedTuple):
+    """One layer's keys or values: in each page, float16 [head, position, width] at an offset."""
 
-    start: I64x1  # of its first token
-    pages: I32x1  # where each page of positions is kept
-    window: int  # a token sees so many positions, itself included
+    positions: I64x1  # by row
+    tables: I64x1  # by row: the address of a list of page addresses
+    offset: int
+    heads: int
+    width: int
+    window: int = NO_WINDOW  # a token sees so many positions, itself included
+
+
+class _Tiles(NamedTuple):
+    """Runs of one sequence's rows. A task takes one, for some heads."""
+
+    rows: I64x2  # [tile, (first, stop)]
+    facts: I64x1
 
 
 class _Work(NamedTuple):
@@ -41,19 +53,66 @@ class _Work(NamedTuple):
     sums: F32x3
 
 
+@inline
+def cached_at(cache: Cached, row: int, head: int, position: int) -> int:
+    """The address of a head's float16s, at some position of a row's sequence."""
+    page = view(cache.tables[row], position // PAGE + 1, np.int64)[position // PAGE]
+    return page + cache.offset + (head * PAGE + position % PAGE) * cache.width * 2
+
+
 @kernel
-def _write_kv(token: int, /, x: F32x3, cache: Pages, span: Span, to_halves: int) -> None:
-    position = span.start[0] + token
+def _write_kv(row: int, /, x: F32x3, cache: Cached, to_halves: int) -> None:
     for head in range(x.shape[1]):
-        row = cache[span.pages[position // PAGE], head, position % PAGE]
-        call_native(to_halves, (at(x[token, head]), at(row), x.shape[2]))
+        place = cached_at(cache, row, head, cache.positions[row])
+        call_native(to_halves, (at(x[row, head]), place, x.shape[2]))
 
 
-def write_kv(tape: Tape, x: F32x2, cache: Pages, span: Span) -> None:
+def write_kv(tape: Tape, x: F32x2, cache: Cached) -> None:
     """Put the pass's keys or values, [tokens, heads * size], in the cache."""
-    by_head = x.reshape(len(x), cache.shape[1], -1)
-    assert by_head.shape[2] <= cache.shape[3]
-    tape.add(_write_kv.bind(by_head, cache, span, tape.native.shared.to_halves), len(x))
+    by_head = x.reshape(len(x), cache.heads, -1)
+    assert by_head.shape[2] <= cache.width
+    tape.add_rows(_write_kv.bind(by_head, cache, tape.native.shared.to_halves), len(x))
+
+
+@kernel
+def _cut_tiles(
+    sequences: Sequences, live: I64x1, heads: int, group: int, threads: int, tiles: _Tiles
+) -> None:
+    # Heads that share keys go together, unless that leaves threads without work.
+    together = min(group, QUERIES)
+    while together > 1 and (group % together or live[0] * heads // together < threads):
+        together -= 1
+    step, count = max(1, min(QUERIES // together, live[0] * heads // together // threads)), 0
+    for sequence in range(sequences.live[0] - 1, -1, -1):
+        first = sequences.first[sequence]
+        for stop in range(first + sequences.rows[sequence], first, -step):  # the longest first
+            tiles.rows[count, 0], tiles.rows[count, 1] = max(first, stop - step), stop
+            count += 1
+    tiles.facts[_TILE_HEADS], tiles.facts[_TILES], tiles.facts[_NEXT_TILE] = together, count, 0
+
+
+@kernel
+def _attend_some(
+    workers: Workers,
+    attend: int,
+    frame: int,
+    tiles: _Tiles,
+    keys: Cached,
+    heads: int,
+    most_scores: int,
+) -> int:
+    """Run the next tiles, and return how many are left."""
+    facts, scores = tiles.facts, 0
+    tasks_each = heads // facts[_TILE_HEADS]
+    tile = facts[_FIRST_TILE] = facts[_NEXT_TILE]
+    least = tile + 4 * workers.threads // tasks_each
+    while tile < facts[_TILES] and (tile <= least or scores < most_scores):
+        first, stop = tiles.rows[tile, 0], tiles.rows[tile, 1]
+        scores += (stop - first) * heads * min(keys.positions[first] + 1, keys.window)
+        tile += 1
+    share_out(workers, attend, frame, (tile - facts[_FIRST_TILE]) * tasks_each)
+    facts[_NEXT_TILE] = tile
+    return facts[_TILES] - tile
 
 
 @kernel
@@ -62,26 +121,22 @@ def _attend(
     worker: int,
     /,
     q: F32x3,
-    keys: Pages,
-    values: Pages,
-    span: Span,
+    keys: Cached,
+    values: Cached,
     scale: float,
     sinks: F32x1,
     out: F32x3,
-    tile_tokens: int,
-    tile_heads: int,
+    tiles: _Tiles,
     work: _Work,
     index: I32x1,
     matmul: int,
     routines: SharedRoutines,
-    first_task: int,
 ) -> None:
-    task += first_task
-    tokens, heads, size = q.shape
+    (_, heads, size), tile_heads = q.shape, tiles.facts[_TILE_HEADS]
     first_head = task % (heads // tile_heads) * tile_heads
-    shared_head = first_head // (heads // keys.shape[1])
-    stop = tokens - task // (heads // tile_heads) * tile_tokens  # the longest tasks go first
-    first = max(0, stop - tile_tokens)
+    shared_head = first_head // (heads // keys.heads)
+    tile = tiles.rows[tiles.facts[_FIRST_TILE] + task // (heads // tile_heads)]
+    first, stop = tile[0], tile[1]
     count = (stop - first) * tile_heads
     queries, scores = work.queries[worker], work.scores[worker]
     states, sums = work.states[worker], work.sums[worker]
@@ -96,24 +151,25 @@ def _attend(
         states[n, 0] = sinks[head] if len(sinks) else -1e30
         states[n, 1] = 1 if len(sinks) else 0
 
-    start = span.start[0] + first
-    end = span.start[0] + stop
-    for page in range(max(0, start + 1 - span.window) // PAGE, (end - 1) // PAGE + 1):
-        filled = min(PAGE, end - page * PAGE)
-        k, v = keys[span.pages[page], shared_head], values[span.pages[page], shared_head]
-        matrix = (at(k), k.strides[0], filled, size)
+    start = keys.positions[first]
+    end = start + stop - first
+    for page in range(max(0, start + 1 - keys.window) // PAGE * PAGE, end, PAGE):
+        filled = min(PAGE, end - page)
+        matrix = (cached_at(keys, first, shared_head, page), keys.width * 2, filled, size)
         inputs = (at(queries), size * 4, at(index), count)
         call_native(matmul, (*matrix, *inputs, at(scores), PAGE * 4))
         for n in range(count):
-            seen = start + n // tile_heads + 1 - page * PAGE
-            low, high = max(0, seen - span.window), min(PAGE, seen)
+            seen = start + n // tile_heads + 1 - page
+            low, high = max(0, seen - keys.window), min(PAGE, seen)
             call_native(
                 routines.softmax_page, (at(scores[n]), low, high, at(states[n]), at(sums[n]), width)
             )
-        following = span.pages[min(page + 1, (end - 1) // PAGE)]
-        upcoming = (at(keys[following, shared_head]), at(values[following, shared_head]))
-        weighted = (at(scores), count, at(v), v.strides[0], filled)
-        call_native(routines.add_values, (*weighted, at(sums), width, *upcoming))
+        following = page + PAGE if page + PAGE < end else page
+        next_keys = cached_at(keys, first, shared_head, following)
+        next_values = cached_at(values, first, shared_head, following)
+        v = cached_at(values, first, shared_head, page)
+        weighted = (at(scores), count, v, values.width * 2, filled)
+        call_native(routines.add_values, (*weighted, at(sums), width, next_keys, next_values))
 
     for n in range(count):
         target, total = out[first + n // tile_heads, first_head + n % tile_heads], sums[n]
@@ -124,44 +180,39 @@ def _attend(
 
 def attend(
     tape: Tape,
+    sequences: Sequences,
     q: F32x2,
     heads: int,
-    keys: Pages,
-    values: Pages,
+    keys: Cached,
+    values: Cached,
     value_size: int,
-    span: Span,
     scale: float,
     sinks: F32x1 | None = None,
 ) -> F32x2:
     """[tokens, heads * value_size]. `values` may be `keys`: it takes the start of each row."""
-    tokens, size, group = len(q), q.shape[1] // heads, heads // keys.shape[1]
-    width = round_up(value_size, PADDING)
-    assert heads % keys.shape[1] == 0 and size <= keys.shape[3] and width <= values.shape[3]
+    tokens, size, width = len(q), q.shape[1] // heads, round_up(value_size, PADDING)
+    assert heads % keys.heads == 0 and size <= keys.width and width <= values.width
     assert sinks is None or len(sinks) == heads
-    # Heads that share keys go together, unless that leaves threads without work.
-    fitting = [n for n in range(min(group, QUERIES), 0, -1) if group % n == 0]
-    tile_heads = next((n for n in fitting if tokens * heads // n >= tape.threads), 1)
-    tile_tokens = max(1, min(QUERIES // tile_heads, tokens * heads // tile_heads // tape.threads))
     out = tape.new(tokens, heads * value_size)
     with tape.scope():
-        arguments = (
+        tiles = _Tiles(tape.new(tokens, 2, dtype=np.int64), tape.new(4, dtype=np.int64))
+        task = _attend.bind(
             q.reshape(tokens, heads, size),
             keys,
             values,
-            span,
             scale,
             _NO_SINKS if sinks is None else sinks,
             out.reshape(tokens, heads, value_size),
-            tile_tokens,
-            tile_heads,
+            tiles,
             _Work(*(tape.new(tape.threads, QUERIES, n) for n in (size, PAGE, 2, width))),
-            np.arange(QUERIES, dtype=np.int32),
+            tape.indices(QUERIES),
             tape.native.format("F16").matmul,
             tape.native.shared,
         )
-    tasks = -(-tokens // tile_tokens) * (heads // tile_heads)
-    most_work = tile_tokens * tile_heads * min(len(span.pages) * PAGE, span.window) * (size + width)
-    at_once = tape.threads * max(4, STEP_PRODUCTS // most_work)
-    for first in range(0, tasks, at_once):
-        tape.add(_attend.bind(*arguments, first), min(at_once, tasks - first))
+    tape.keep(task)
+    tape.add(_cut_tiles.bind(sequences, tape.live, heads, heads // keys.heads, tape.threads, tiles))
+    workers, most = tape.processor.pool.workers, tape.threads * PRODUCTS_AT_ONCE // (size + width)
+    tape.add_repeated(
+        _attend_some.bind(workers, task.address, task.frame_address, tiles, keys, heads, most)
+    )
     return out

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from expertstream.compute.intrinsics import at, call_native, view
-from expertstream.compute.jit import F32x1, F32x2, F32x3, I32x1, I32x2, I64x1, I64x2, inline, kernel
+from expertstream.compute.jit import F32x2, F32x3, I32x1, I32x2, I64x1, I64x2, inline, kernel
 from expertstream.compute.tape import Tape
-from expertstream.kernels.attention import PAGE, Pages, Span
+from expertstream.kernels.attention import PAGE, Cached, cached_at
+from expertstream.kernels.batch import Carried, add_sequences, carry
 
 _LOW_HALF = 2**32 - 1
 
@@ -20,25 +21,22 @@ class Picks(NamedTuple):
 
 
 @kernel
-def _block_means(x: F32x2, start: I64x1, size: int, total: F32x1, shifted: I64x1) -> None:
-    shifted[0] = start[0] - (size - 1)
-    for token in range(len(x)):
-        row, is_first = x[token], (start[0] + token) % size == 0
+def _block_means(sequence: int, /, x: F32x2, positions: I64x1, size: int, state: Carried) -> None:
+    first, rows = state.sequences.first[sequence], state.sequences.rows[sequence]
+    total = view(carry(state, sequence, 0, x.shape[1]), x.shape[1], np.float32)
+    for token in range(first, first + rows):
+        row, is_first = x[token], positions[token] % size == 0
         for i in range(len(row)):
             total[i] = row[i] if is_first else total[i] + row[i]
             row[i] = total[i] / np.float32(size)
 
 
-def block_means(tape: Tape, x: F32x2, start: I64x1, block_size: int, total: F32x1) -> I64x1:
+def block_means(tape: Tape, x: F32x2, positions: I64x1, block_size: int, total: Carried) -> None:
     """Replace each row that ends a block with the block's mean, and spoil the others.
 
-    `total` carries an unfinished block to the next pass. Returns a start that gives each such row
-    the position of its block's first.
+    `total`, as long as a row, carries an unfinished block to the next pass.
     """
-    assert len(total) == x.shape[1]
-    shifted = tape.new(1, dtype=np.int64)
-    tape.add(_block_means.bind(x, start, block_size, total, shifted))
-    return shifted
+    add_sequences(tape, _block_means.bind(x, positions, block_size, total), total)
 
 
 @inline
@@ -61,8 +59,7 @@ def _pick(
     worker: int,
     /,
     q: F32x3,
-    keys: Pages,
-    span: Span,
+    keys: Cached,
     picks: Picks,
     all_scores: F32x3,
     heaps: I64x2,
@@ -70,7 +67,7 @@ def _pick(
     matmul: int,
 ) -> None:
     (_, heads, size), step, out = q.shape, picks.block_size, picks.blocks[token]
-    whole = (span.start[0] + token + 1) // step
+    whole = (keys.positions[token] + 1) // step
     if whole <= len(out):
         for block in range(whole):
             out[block] = block
@@ -82,9 +79,9 @@ def _pick(
     for i in range(len(heap)):
         heap[i] = -1
     while block < whole:
-        page, row = divmod(block * step + step - 1, PAGE)
-        count = min(whole - block, (PAGE - 1 - row) // step + 1)
-        matrix = (at(keys[span.pages[page], 0, row]), keys.strides[2] * step, count, size)
+        position = block * step + step - 1
+        count = min(whole - block, (PAGE - 1 - position % PAGE) // step + 1)
+        matrix = (cached_at(keys, token, 0, position), keys.width * 2 * step, count, size)
         inputs = (at(q[token]), size * 4, at(index), heads)
         call_native(matmul, (*matrix, *inputs, at(scores), PAGE * 4))
         for i in range(count):
@@ -106,14 +103,14 @@ def _pick(
 
 
 def pick_blocks(
-    tape: Tape, q: F32x2, heads: int, keys: Pages, span: Span, block_size: int, most: int
+    tape: Tape, q: F32x2, heads: int, keys: Cached, block_size: int, most: int
 ) -> Picks:
     """A block's score is the sum over heads of max(0, q @ key), with its last position's key."""
     by_head = q.reshape(len(q), heads, -1)
-    assert keys.shape[1] == 1 and by_head.shape[2] <= keys.shape[3]
+    assert keys.heads == 1 and by_head.shape[2] <= keys.width
     picks = Picks(tape.new(len(q), most, dtype=np.int32), block_size)
     with tape.scope():
         work = tape.new(tape.threads, heads, PAGE), tape.new(tape.threads, most, dtype=np.int64)
-        index, matmul = np.arange(heads, dtype=np.int32), tape.native.format("F16").matmul
-        tape.add(_pick.bind(by_head, keys, span, picks, *work, index, matmul), len(q))
+        index, matmul = tape.indices(heads), tape.native.format("F16").matmul
+        tape.add_rows(_pick.bind(by_head, keys, picks, *work, index, matmul), len(q))
     return picks

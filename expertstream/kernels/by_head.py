@@ -1,13 +1,11 @@
 """Operations on parts of heads: NumPy views, [token, head, value], with gaps between the heads."""
 
 import numpy as np
-from expertstream_native.block_matmul import TOKENS
 
 from expertstream.compute.intrinsics import view
 from expertstream.compute.jit import kernel
-from expertstream.compute.native import MANY_TOKENS
 from expertstream.compute.tape import Tape
-from expertstream.kernels.linear import multiply, prepare_inputs
+from expertstream.kernels.linear import Piece, multiply, prepare_inputs
 from expertstream.platform.memory import address_of
 
 
@@ -38,7 +36,7 @@ def copy(tape: Tape, source: np.ndarray, target: np.ndarray | None = None) -> np
     assert source.shape[2] == 1 or source.strides[2] == out.strides[2] == 4
     places = [number for x in (source, out) for number in (address_of(x), *x.strides[:2])]
     tape.keep((source, out))
-    tape.add(_copy.bind(*source.shape[1:], *places), len(source))
+    tape.add_rows(_copy.bind(*source.shape[1:], *places), len(source))
     return out.reshape(len(out), -1) if target is None else out
 
 
@@ -51,22 +49,23 @@ def linear_by_head(
     """
     tokens, heads, rows = out.shape
     assert packed.shape[:2] == (heads, rows) and len(x) == tokens
-    routines, index = tape.native.format(type), np.arange(tokens, dtype=np.int32)
-    tape.keep((index, packed, out))
+    routines = tape.native.format(type)
+    tape.keep((packed, out))
     with tape.scope():
-        (inputs,) = prepare_inputs(tape, x.reshape(tokens * heads, -1), [type])
-        head, token = np.mgrid[0:heads, 0:tokens:TOKENS].reshape(2, -1)
-        arguments = np.broadcast_arrays(
-            routines.matmul if tokens >= MANY_TOKENS else routines.matvec,
-            address_of(packed) + head * packed.strides[0],
-            packed.strides[1],
-            rows,
-            x.shape[1] // heads,
-            address_of(inputs) + head * inputs.strides[0],
-            heads * inputs.strides[0],
-            address_of(index) + token * 4,
-            np.minimum(TOKENS, tokens - token),
-            address_of(out) + token * out.strides[0] + head * out.strides[1],
-            out.strides[0],
-        )
-        tape.add(multiply.bind(np.stack(arguments, axis=1, dtype=np.int64)), len(head))
+        (inputs,) = prepare_inputs(tape, x.reshape(tokens * heads, -1), [type], heads=heads)
+        pieces = [
+            Piece(
+                routines.matvec,
+                routines.matmul,
+                address_of(packed[head]),
+                packed.strides[1],
+                rows,
+                x.shape[1] // heads,
+                address_of(inputs[head]),
+                heads * inputs.strides[0],
+                address_of(out[0, head]),
+                out.strides[0],
+            )
+            for head in range(heads)
+        ]
+        multiply(tape, pieces, tokens)

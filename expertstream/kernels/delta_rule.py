@@ -7,19 +7,18 @@ each other, so a task takes one strip of them, which stays in the first-level ca
 """
 
 import math
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from expertstream.compute.intrinsics import add_unordered
-from expertstream.compute.jit import ArraySpec, F32x1, F32x2, F32x3, kernel
+from expertstream.compute.intrinsics import add_unordered, view
+from expertstream.compute.jit import F32x1, F32x2, F32x3, kernel
 from expertstream.compute.lanes import LANES, load, spread, store, times, times_plus
 from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import sigmoid
+from expertstream.kernels.batch import Carried, add_sequences, carry
 from expertstream.kernels.rowwise import sum_of_squares
 
-State = Annotated[NDArray[np.float32], ArraySpec("float32", 4)]  # [head, strip, key, lane]
 DECAY, RATE, OVERLAP = range(3)  # what a token's head needs besides vectors. The last is q @ k
 
 
@@ -31,6 +30,7 @@ class Forgetting(NamedTuple):
 
 
 def state_shape(heads: int, size: int) -> tuple[int, int, int, int]:
+    """[head, strip, key, lane]"""
     return heads, -(-size // LANES), size, LANES
 
 
@@ -68,21 +68,24 @@ def _prepare(
 
 @kernel
 def _recur(
-    task: int, worker: int, /, qkv: F32x3, scalars: F32x3, state: State, work: F32x2, out: F32x3
+    task: int, worker: int, /, qkv: F32x3, scalars: F32x3, state: Carried, work: F32x2, out: F32x3
 ) -> None:
-    heads, strips, size, _ = state.shape
-    key_heads, head = (qkv.shape[1] - heads) // 2, task // strips
-    strip, first = state[head, task % strips], task % strips * LANES
+    _, heads, size = out.shape
+    strips = (size + LANES - 1) // LANES
+    sequence, number = divmod(task, heads * strips)
+    start, rows = state.sequences.first[sequence], state.sequences.rows[sequence]
+    key_heads, head, first = (qkv.shape[1] - heads) // 2, number // strips, number % strips * LANES
+    strip = carry(state, sequence, number * size * LANES, size * LANES)
     used, piece = min(LANES, size - first), work[worker]
     store(piece, spread(0))
-    for token in range(len(qkv)):
+    for token in range(start, start + rows):
         q, k = qkv[token, head % key_heads], qkv[token, key_heads + head % key_heads]
         v, target = qkv[token, 2 * key_heads + head, first:], out[token, head, first:]
         for i in range(used):
             piece[i] = v[i]
         by_key = by_query = spread(0)
         for i in range(size):
-            row = load(strip[i])
+            row = load(view(strip + 4 * LANES * i, LANES, np.float32))
             by_key = times_plus(row, spread(k[i]), by_key)
             by_query = times_plus(row, spread(q[i]), by_query)
         decay, rate = scalars[token, head, DECAY], scalars[token, head, RATE]
@@ -90,7 +93,8 @@ def _recur(
         from_change = times(change, spread(scalars[token, head, OVERLAP]))
         store(piece, times_plus(by_query, spread(decay), from_change))
         for i in range(size):
-            store(strip[i], times_plus(change, spread(k[i]), times(load(strip[i]), spread(decay))))
+            line = view(strip + 4 * LANES * i, LANES, np.float32)
+            store(line, times_plus(change, spread(k[i]), times(load(line), spread(decay))))
         for i in range(used):
             target[i] = piece[i]
 
@@ -102,18 +106,20 @@ def delta_rule(
     beta: F32x2,
     forgetting: Forgetting,
     epsilon: float,
-    state: State,
+    size: int,
+    state: Carried,
 ) -> F32x2:
     """[tokens, heads * size]. The rate is sigmoid(beta). Spoils `qkv`.
 
     A row of `qkv` is the query heads, as many key heads, and the value heads. Queries and keys are
     scaled to unit length here. Value head h goes with key head h modulo their number.
     """
-    tokens, (heads, strips, size, _) = len(qkv), state.shape
+    tokens, heads = alpha.shape
     by_head = qkv.reshape(tokens, -1, size)
     assert alpha.shape == beta.shape == (tokens, heads) and by_head.shape[1] >= heads + 2
     out, scalars = tape.new(tokens, heads, size), tape.new(tokens, heads, 3)
     work = tape.new(tape.threads, LANES)
-    tape.add(_prepare.bind(by_head, alpha, beta, forgetting, epsilon, scalars), tokens)
-    tape.add(_recur.bind(by_head, scalars, state, work, out), heads * strips)
+    tape.add_rows(_prepare.bind(by_head, alpha, beta, forgetting, epsilon, scalars), tokens)
+    call = _recur.bind(by_head, scalars, state, work, out)
+    add_sequences(tape, call, state, heads * -(-size // LANES))
     return out.reshape(tokens, -1)

@@ -1,12 +1,13 @@
 """Dense matrices, in any weight format, times a batch of tokens."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from expertstream_native.block_matmul import ROWS, TOKENS
 
 from expertstream.compute.intrinsics import at, call_native
-from expertstream.compute.jit import F32x2, I64x2, U8x2, kernel
+from expertstream.compute.jit import F32x2, I32x1, I64x1, I64x2, U8x2, kernel
 from expertstream.compute.native import MANY_TOKENS, input_row_bytes
 from expertstream.compute.tape import DENSE, Tape
 from expertstream.kernels.rowwise import add
@@ -33,22 +34,50 @@ def _quantize(token: int, /, routine: int, x: F32x2, out: U8x2) -> None:
 
 
 @kernel
-def multiply(task: int, /, calls: I64x2) -> None:
-    """A row of `calls` is a matrix routine's address and its arguments."""
-    c = calls[task]
-    call_native(c[0], (c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10]))
+def _multiply(task: int, /, pieces: I64x2, index: I32x1, live: I64x1) -> None:
+    tokens = min(live[0], len(index))
+    blocks = (tokens + TOKENS - 1) // TOKENS
+    step = ((tokens + blocks - 1) // blocks + 11) // 12 * 12  # whole tiles in every kernel
+    p, first = pieces[task % len(pieces)], task // len(pieces) * step
+    inputs = (p[6], p[7], at(index) + 4 * first, min(step, tokens - first))
+    routine = p[1] if tokens >= MANY_TOKENS else p[0]
+    call_native(routine, (p[2], p[3], p[4], p[5], *inputs, p[8] + first * p[9], p[9]))
+
+
+class Piece(NamedTuple):
+    """Some rows of a matrix, by address. One task multiplies them by a block of tokens."""
+
+    matvec: int
+    matmul: int
+    weights: int
+    row_stride: int
+    rows: int
+    columns: int
+    inputs: int
+    input_stride: int
+    out: int
+    out_stride: int
+
+
+def multiply(tape: Tape, pieces: list[Piece], tokens: int) -> None:
+    call = _multiply.bind(np.array(pieces, np.int64), tape.indices(tokens), tape.live)
+    tape.add_rows(call, tokens, per=TOKENS, times=len(pieces))
 
 
 def prepare_inputs(
-    tape: Tape, x: F32x2, types: list[str], account: int = DENSE
+    tape: Tape, x: F32x2, types: list[str], account: int = DENSE, heads: int = 1
 ) -> list[np.ndarray]:
-    """x in the form that each weight type takes. Types that take the same form share it."""
+    """x in the form that each weight type takes. Types that take the same form share it.
+
+    With `heads`, x has so many rows for each token.
+    """
     forms: dict[int, np.ndarray] = {0: x}
     routines = [tape.native.format(type).quantize for type in types]
     for type, routine in zip(types, routines, strict=True):
         if routine not in forms:
             forms[routine] = tape.new(len(x), input_row_bytes(type, x.shape[1]), dtype=np.uint8)
-            tape.add(_quantize.bind(routine, x, forms[routine]), len(x), account)
+            call = _quantize.bind(routine, x, forms[routine])
+            tape.add_rows(call, len(x) // heads, times=heads, account=account)
     return [forms[routine] for routine in routines]
 
 
@@ -64,38 +93,32 @@ def linears(tape: Tape, x: F32x2, *matrices: Matrix) -> list[F32x2]:
         inputs = prepare_inputs(tape, x, [matrix.type for matrix in matrices])
         share = sum(matrix.packed.nbytes for matrix in matrices) // (2 * tape.threads)
         jobs = zip(matrices, inputs, outputs, strict=True)
-        calls = np.concatenate([_calls(tape, *job, min(share, _TASK_BYTES)) for job in jobs])
-        tape.add(multiply.bind(calls), len(calls))
+        task_bytes = min(share, _TASK_BYTES)
+        multiply(tape, [p for job in jobs for p in _pieces(tape, *job, task_bytes)], len(x))
     for matrix, out in zip(matrices, outputs, strict=True):
         if matrix.bias is not None:
             add(tape, out, matrix.bias.reshape(1, -1))
     return outputs
 
 
-def _calls(tape: Tape, matrix: Matrix, x: np.ndarray, out: F32x2, task_bytes: int) -> I64x2:
-    """The arguments of the native routine for each task: some rows, for some tokens."""
-    tokens, stride = len(x), matrix.packed.strides[0]
-    routines = tape.native.format(matrix.type)
-    pieces = round_up(-(-matrix.packed.nbytes // max(1, task_bytes)), tape.threads)
-    row_step = round_up(-(-matrix.rows // pieces), ROWS)
-    token_step = round_up(-(-tokens // -(-tokens // TOKENS)), 12)  # whole tiles in every kernel
-    token, row = np.mgrid[0:tokens:token_step, 0 : matrix.rows : row_step].reshape(2, -1)
-    index = np.arange(tokens, dtype=np.int32)
-    tape.keep((index, matrix, x))
-    arguments = (
-        routines.matmul if tokens >= MANY_TOKENS else routines.matvec,
-        address_of(matrix.packed) + row * stride,
-        stride,
-        np.minimum(row_step, matrix.rows - row),
-        matrix.columns,
-        address_of(x),
-        x.strides[0],
-        address_of(index) + token * 4,
-        np.minimum(token_step, tokens - token),
-        address_of(out) + (token * matrix.rows + row) * 4,
-        matrix.rows * 4,
-    )
-    calls = np.empty((len(row), len(arguments)), np.int64)
-    for column, values in enumerate(arguments):
-        calls[:, column] = values
-    return calls
+def _pieces(tape: Tape, matrix: Matrix, x: np.ndarray, out: F32x2, task_bytes: int) -> list[Piece]:
+    count = round_up(-(-matrix.packed.nbytes // max(1, task_bytes)), tape.threads)
+    step, stride = round_up(-(-matrix.rows // count), ROWS), matrix.packed.strides[0]
+    matvec, matmul, *_ = tape.native.format(matrix.type)
+    weights, inputs, target = map(address_of, (matrix.packed, x, out))
+    tape.keep((matrix, x))
+    return [
+        Piece(
+            matvec,
+            matmul,
+            weights + row * stride,
+            stride,
+            min(step, matrix.rows - row),
+            matrix.columns,
+            inputs,
+            x.strides[0],
+            target + row * 4,
+            matrix.rows * 4,
+        )
+        for row in range(0, matrix.rows, step)
+    ]

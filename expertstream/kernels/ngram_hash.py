@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertstream.compute.jit import F32x1, I64x1, I64x2, kernel
+from expertstream.compute.intrinsics import view
+from expertstream.compute.jit import I64x1, I64x2, kernel
 from expertstream.compute.tape import Tape
+from expertstream.kernels.batch import Carried, add_sequences, carry
 
 
 class Hashing(NamedTuple):
@@ -16,9 +18,11 @@ class Hashing(NamedTuple):
 
 
 @kernel
-def _hash(ids: I64x1, hashing: Hashing, recent: F32x1, rows: I64x2) -> None:
-    heads = hashing.sizes.shape[1]
-    for token in range(len(ids)):
+def _hash(sequence: int, /, ids: I64x1, hashing: Hashing, state: Carried, rows: I64x2) -> None:
+    first, count = state.sequences.first[sequence], state.sequences.rows[sequence]
+    longest, heads = hashing.sizes.shape
+    recent = view(carry(state, sequence, 0, longest), longest, np.float32)
+    for token in range(first, first + count):
         mixed, is_cut = ids[token] * hashing.multipliers[0], False
         for back in range(len(recent)):
             earlier = int(recent[back]) - 1
@@ -32,13 +36,13 @@ def _hash(ids: I64x1, hashing: Hashing, recent: F32x1, rows: I64x2) -> None:
         recent[0] = ids[token] + 1
 
 
-def ngram_rows(tape: Tape, ids: I64x1, hashing: Hashing, recent: F32x1) -> I64x2:
+def ngram_rows(tape: Tape, ids: I64x1, hashing: Hashing, recent: Carried) -> I64x2:
     """[token, head], with the heads of pairs first.
 
     `recent` carries the last ids from pass to pass, newest first. Each is plus one, so that zero
     means none, and must be below 2**24 for float32 to hold it.
     """
-    assert len(recent) == len(hashing.sizes) == len(hashing.multipliers) - 1
+    assert len(hashing.sizes) == len(hashing.multipliers) - 1
     rows = tape.new(len(ids), hashing.sizes.size, dtype=np.int64)
-    tape.add(_hash.bind(ids, hashing, recent, rows))
+    add_sequences(tape, _hash.bind(ids, hashing, recent, rows), recent)
     return rows

@@ -2,28 +2,26 @@
 
 import math
 
-import numpy as np
-
 from expertstream.compute.jit import F32x2, F32x3, F64x1, I64x1, kernel
 from expertstream.compute.tape import Tape
 
 
 @kernel
 def _rope_table(
-    token: int, /, start: I64x1, frequencies: F64x1, magnitude: float, out: F32x3
+    token: int, /, positions: I64x1, back: int, frequencies: F64x1, magnitude: float, out: F32x3
 ) -> None:
     for i in range(len(frequencies)):
-        angle = (start[0] + token) * frequencies[i]
+        angle = (positions[token] - back) * frequencies[i]
         out[token, 0, i] = magnitude * math.cos(angle)
         out[token, 1, i] = magnitude * math.sin(angle)
 
 
 def rope_table(
-    tape: Tape, tokens: int, start: I64x1, frequencies: F64x1, magnitude: float
+    tape: Tape, positions: I64x1, frequencies: F64x1, magnitude: float, back: int = 0
 ) -> F32x3:
-    """Cosines and sines, [tokens, 2, pairs], for the positions from `start[0]` on."""
-    out = tape.new(tokens, 2, len(frequencies), dtype=np.float32)
-    tape.add(_rope_table.bind(start, frequencies, magnitude, out), tokens)
+    """Cosines and sines, [tokens, 2, pairs], for each position less `back`."""
+    out = tape.new(len(positions), 2, len(frequencies))
+    tape.add_rows(_rope_table.bind(positions, back, frequencies, magnitude, out), len(out))
     return out
 
 
@@ -49,4 +47,4 @@ def rotate(
     """Turn each head in place, after its first `skip` values. Pairs are neighbours, or halves."""
     by_head = x.reshape(len(x), heads, -1)
     assert skip + 2 * table.shape[2] <= by_head.shape[2] and len(table) == len(x)
-    tape.add(_rotate.bind(by_head, table, skip, side_by_side), len(x))
+    tape.add_rows(_rotate.bind(by_head, table, skip, side_by_side), len(x))

@@ -29,7 +29,7 @@ def rms_norm(tape: Tape, x: F32x2, weight: F32x1, epsilon: float) -> F32x2:
     """A weight shorter than the rows normalises each piece of its length, such as each head."""
     assert x.shape[1] % len(weight) == 0
     out = tape.new(*x.shape)
-    tape.add(_rms_norm.bind(x, weight, epsilon, out), len(x))
+    tape.add_rows(_rms_norm.bind(x, weight, epsilon, out), len(x))
     return out
 
 
@@ -43,7 +43,7 @@ def _add(token: int, /, x: F32x2, y: F32x2, factor: float) -> None:
 def add(tape: Tape, x: F32x2, y: F32x2, factor: float = 1.0) -> None:
     """x += factor * y, where y has a row for each token or one for all."""
     assert y.shape in (x.shape, (1, x.shape[1]))
-    tape.add(_add.bind(x, y, factor), len(x))
+    tape.add_rows(_add.bind(x, y, factor), len(x))
 
 
 @kernel
@@ -55,7 +55,7 @@ def _scale(token: int, /, x: F32x2, factor: float) -> None:
 
 def scale(tape: Tape, x: F32x2, factor: float) -> None:
     if factor != 1:
-        tape.add(_scale.bind(x, factor), len(x))
+        tape.add_rows(_scale.bind(x, factor), len(x))
 
 
 @kernel
@@ -63,10 +63,23 @@ def _note_non_finite(token: int, /, x: F32x2, label: int, first: I64x1) -> None:
     row, total = x[token], np.float32(0)
     for i in range(len(row)):
         total = add_unordered(total, row[i] * np.float32(0))
-    if total != 0 and label < first[0]:
-        first[0] = label
+    if total != 0 and label < first[token]:
+        first[token] = label
 
 
 def note_non_finite(tape: Tape, x: F32x2, label: int, first: I64x1) -> None:
-    """Lower `first[0]` to `label` if x holds an infinity or a NaN."""
-    tape.add(_note_non_finite.bind(x, label, first), len(x))
+    """Lower a row's entry of `first` to `label` if the row holds an infinity or a NaN."""
+    tape.add_rows(_note_non_finite.bind(x, label, first), len(x))
+
+
+@kernel
+def _gather(x: F32x2, rows: I64x1, live: I64x1) -> None:
+    for n in range(live[0]):
+        target, source = x[n], x[rows[n]]
+        for i in range(len(target) if rows[n] != n else 0):
+            target[i] = source[i]
+
+
+def gather(tape: Tape, x: F32x2, rows: I64x1) -> None:
+    """Move these rows, as many as are live and in rising order, to the front."""
+    tape.add(_gather.bind(x, rows, tape.live))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expertstream.compute.intrinsics import at, call_native
+from expertstream.compute.intrinsics import at, call_native, view
 from expertstream.compute.jit import F32x2, F32x3, I32x1, inline, kernel
 from expertstream.compute.native import SharedRoutines
 from expertstream.compute.tape import Tape
-from expertstream.kernels.attention import PAGE, Pages, Span
+from expertstream.kernels.attention import PAGE, Cached, cached_at
 from expertstream.kernels.block_index import Picks
 
 
@@ -23,7 +23,7 @@ class _Work(NamedTuple):
     scores: F32x3
     states: F32x3
     sums: F32x3
-    gathered: Pages  # [worker, keys or values, position, float16s]
+    gathered: F32x3  # [worker, keys or values, PAGE rows of float16s in pairs]
 
 
 @inline
@@ -32,15 +32,21 @@ def _position(blocks: I32x1, step: int, skipped: int, nth: int) -> int:
     return blocks[nth // step] * step + nth % step if nth < len(blocks) * step else nth + skipped
 
 
+@inline
+def _copy_halves(address: int, rows: int, row: int, width: int) -> None:
+    source, target = view(address, width, np.uint16), view(rows + row * width * 2, width, np.uint16)
+    for i in range(width):
+        target[i] = source[i]
+
+
 @kernel
 def _attend_to_blocks(
     task: int,
     worker: int,
     /,
     q: F32x3,
-    keys: Pages,
-    values: Pages,
-    span: Span,
+    keys: Cached,
+    values: Cached,
     scale: float,
     picks: Picks,
     out: F32x3,
@@ -49,9 +55,9 @@ def _attend_to_blocks(
     matmul: int,
     routines: SharedRoutines,
 ) -> None:
-    (_, heads, size), count, width = q.shape, len(index), keys.shape[3]
+    (_, heads, size), count, width = q.shape, len(index), keys.width
     token, first_head = task // (heads // count), task % (heads // count) * count
-    shared_head = first_head // (heads // keys.shape[1])
+    shared_head = first_head // (heads // keys.heads)
     queries, scores = work.queries[worker], work.scores[worker]
     states, sums = work.states[worker], work.sums[worker]
     for n in range(count):
@@ -62,32 +68,29 @@ def _attend_to_blocks(
             total[i] = 0
         states[n, 0], states[n, 1] = -1e30, 0
 
-    step, end = picks.block_size, span.start[0] + token + 1
+    step, end = picks.block_size, keys.positions[token] + 1
     blocks = picks.blocks[token, : end // step]
     skipped = (end // step - len(blocks)) * step
     for done in range(0, end - skipped, PAGE):
         filled = min(PAGE, end - skipped - done)
-        k, v = work.gathered[worker, 0], work.gathered[worker, 1]
         if skipped:
+            k, v = at(work.gathered[worker, 0]), at(work.gathered[worker, 1])
             for n in range(filled):
-                page, row = divmod(_position(blocks, step, skipped, done + n), PAGE)
-                key, value = k[n], v[n]
-                cached_key = keys[span.pages[page], shared_head, row]
-                cached_value = values[span.pages[page], shared_head, row]
-                for i in range(width):
-                    key[i], value[i] = cached_key[i], cached_value[i]
+                position = _position(blocks, step, skipped, done + n)
+                _copy_halves(cached_at(keys, token, shared_head, position), k, n, width)
+                _copy_halves(cached_at(values, token, shared_head, position), v, n, width)
         else:
-            page = span.pages[done // PAGE]
-            k, v = keys[page, shared_head], values[page, shared_head]
+            k = cached_at(keys, token, shared_head, done)
+            v = cached_at(values, token, shared_head, done)
         inputs = (at(queries), size * 4, at(index), count)
-        call_native(matmul, (at(k), width * 2, filled, size, *inputs, at(scores), PAGE * 4))
+        call_native(matmul, (k, width * 2, filled, size, *inputs, at(scores), PAGE * 4))
         for n in range(count):
             call_native(
                 routines.softmax_page, (at(scores[n]), 0, filled, at(states[n]), at(sums[n]), width)
             )
         call_native(
             routines.add_values,
-            (at(scores), count, at(v), width * 2, filled, at(sums), width, at(v), at(v)),
+            (at(scores), count, v, width * 2, filled, at(sums), width, v, v),
         )
 
     for n in range(count):
@@ -100,17 +103,16 @@ def attend_to_blocks(
     tape: Tape,
     q: F32x2,
     heads: int,
-    keys: Pages,
-    values: Pages,
-    span: Span,
+    keys: Cached,
+    values: Cached,
     scale: float,
     picks: Picks,
 ) -> F32x2:
     """[tokens, heads * size], where queries, keys and values are all of one size."""
-    tokens, size, width = len(q), q.shape[1] // heads, keys.shape[3]
-    assert heads % keys.shape[1] == 0 and keys.shape == values.shape and size <= width
+    tokens, size, width = len(q), q.shape[1] // heads, keys.width
+    assert heads % keys.heads == 0 and keys[3:] == values[3:] and size <= width
     # Heads that share keys go together, unless that leaves threads without work.
-    group = heads // keys.shape[1]
+    group = heads // keys.heads
     fitting = (n for n in range(group, 0, -1) if group % n == 0)
     together = next((n for n in fitting if tokens * heads // n >= tape.threads), 1)
     out = tape.new(tokens, heads, size)
@@ -118,19 +120,18 @@ def attend_to_blocks(
         queries, scores, states, sums = (
             tape.new(tape.threads, together, n) for n in (size, PAGE, 2, width)
         )
-        gathered = tape.new(tape.threads, 2, PAGE, width, dtype=np.uint16)
+        gathered = tape.new(tape.threads, 2, PAGE * width // 2)
         call = _attend_to_blocks.bind(
             q.reshape(out.shape),
             keys,
             values,
-            span,
             scale,
             picks,
             out,
             _Work(queries, scores, states, sums, gathered),
-            np.arange(together, dtype=np.int32),
+            tape.indices(together),
             tape.native.format("F16").matmul,
             tape.native.shared,
         )
-    tape.add(call, tokens * heads // together)
+    tape.add_rows(call, tokens, times=heads // together)
     return out.reshape(tokens, -1)

@@ -9,12 +9,12 @@ from expertstream.compute.tape import Tape
 
 
 @kernel
-def _sharpen(token: int, /, q: F32x2, start: I64x1, strength: float, length: int) -> None:
-    row, factor = q[token], np.float32(1 + strength * math.log((start[0] + token) // length + 1.0))
+def _sharpen(token: int, /, q: F32x2, positions: I64x1, strength: float, length: int) -> None:
+    row, factor = q[token], np.float32(1 + strength * math.log(positions[token] // length + 1.0))
     for i in range(len(row)):
         row[i] *= factor
 
 
-def sharpen(tape: Tape, q: F32x2, start: I64x1, strength: float, length: int) -> None:
+def sharpen(tape: Tape, q: F32x2, positions: I64x1, strength: float, length: int) -> None:
     """q *= 1 + strength * log(1 + position // length)."""
-    tape.add(_sharpen.bind(q, start, strength, length), len(q))
+    tape.add_rows(_sharpen.bind(q, positions, strength, length), len(q))

@@ -100,5 +100,5 @@ def choose(
     ids, weights = tape.new(tokens, choice.top_k, dtype=np.int32), tape.new(tokens, choice.top_k)
     work = tape.new(tape.threads, 2 * experts)
     bias = _NO_BIAS if bias is None else bias
-    tape.add(_choose.bind(logits, choice, bias, work, ids, weights), tokens)
+    tape.add_rows(_choose.bind(logits, choice, bias, work, ids, weights), tokens)
     return ids, weights

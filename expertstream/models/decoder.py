@@ -1,49 +1,18 @@
-"""The frame that every architecture shares: embed, layers over a residual stream, logits."""
+"""The frame that every architecture shares: embed, a range of layers, and the head."""
 
 from collections.abc import Sequence
 
-from expertstream.compute.jit import F32x2, I32x2
+from expertstream.compute.jit import F32x2
 from expertstream.kernels.gates import soft_cap
 from expertstream.kernels.linear import linear
-from expertstream.kernels.rowwise import add, note_non_finite, scale
+from expertstream.kernels.rowwise import scale
 from expertstream.models.blocks.embedding import Embedding
-from expertstream.models.blocks.feed_forward import Block, Routed
+from expertstream.models.blocks.feed_forward import Transform
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary
 from expertstream.models.forward import Pass
+from expertstream.models.layer import Layer
 from expertstream.models.source import Source
-
-
-class Layer:
-    """Two halves, each of which normalises the stream and adds to it in place."""
-
-    def __init__(
-        self,
-        source: Source,
-        number: int,
-        mixer: Block,
-        feed_forward: Block,
-        *,
-        residual_scale: float = 1.0,
-        second_norm: str = "ffn_norm",
-    ) -> None:
-        self.mixer, self.feed_forward, self.residual_scale = mixer, feed_forward, residual_scale
-        self.first_norm = Norm(source, f"blk.{number}.attn_norm")
-        self.second_norm = Norm(source, f"blk.{number}.{second_norm}")
-
-    def mix(self, p: Pass, x: F32x2) -> None:
-        """The half in which tokens see each other."""
-        add(p, x, self.mixer(p, self.first_norm(p, x)), self.residual_scale)
-
-    def transform(self, p: Pass, x: F32x2) -> None:
-        """The half that treats each token by itself."""
-        add(p, x, self.feed_forward(p, self.second_norm(p, x)), self.residual_scale)
-
-    def guess(self, p: Pass, x: F32x2) -> I32x2 | None:
-        """The experts that `transform` would choose, were the stream to reach it as it is."""
-        if isinstance(self.feed_forward, Routed):
-            return self.feed_forward.route(p, self.second_norm(p, x))[0]
-        return None
 
 
 class Decoder:
@@ -57,7 +26,7 @@ class Decoder:
         logit_scale: float = 1.0,
         logit_cap: float | None = None,
         may_tie: bool = True,
-        final_norm: Block | None = None,
+        final_norm: Transform | None = None,
     ) -> None:
         """With `may_tie`, a file that has no output matrix uses its embedding as one."""
         self.source, self.layers, self.rotaries = source, layers, rotaries
@@ -69,41 +38,53 @@ class Decoder:
         tied = not weights.has("output.weight")
         if tied and not source.settings.flag("tie_word_embeddings", may_tie):
             weights.require("output.weight")
-        self.head = weights.matrix("token_embd" if tied else "output", *table.shape)
-        self.embedding = Embedding(table, self.head.packed if tied else None)
+        self.output = weights.matrix("token_embd" if tied else "output", *table.shape)
+        self.embedding = Embedding(table, self.output.packed if tied else None)
         self.final_norm = final_norm or Norm(source, "output_norm")
         self.trained_context = source.settings.count("context_length", most=2**31)
 
+    @property
+    def stream_width(self) -> int:
+        return self.source.width
+
     def embed(self, p: Pass) -> F32x2:
-        x = self.embedding(p, p.ids)
+        """The residual stream, [rows, stream_width]."""
+        x = self.embedding(p, p.batch.tokens)
         scale(p, x, self.embedding_scale)
         return x
 
-    def logits(self, p: Pass, x: F32x2) -> F32x2:
-        logits = linear(p, self.final_norm(p, x), self.head)
+    def run_layers(self, p: Pass, x: F32x2, numbers: range) -> None:
+        """In place. The model's last layer leaves the rows that want logits at the front."""
+        for rotary in self.rotaries:
+            rotary.prepare(p)
+        for number in numbers:
+            layer = self.layers[number]
+            mixed = max((n for n, block in enumerate(layer, 1) if block.mixes), default=0)
+            self._run_blocks(p, x, layer[:mixed])
+            if number == len(self.layers) - 1:
+                p.check_finite(x, number)
+                p.keep_outputs(x)  # nothing after this looks at the other rows
+            elif number + 1 in numbers and p.path.may_look_ahead(p.size):
+                self._guess(p, x, number + 1)
+            self._run_blocks(p, x, layer[mixed:])
+            p.check_finite(x, number)
+
+    def _run_blocks(self, p: Pass, x: F32x2, blocks: Layer) -> None:
+        for block in blocks:
+            p.breaks.append(len(p))
+            with p.scope():
+                block(p, x)
+
+    def _guess(self, p: Pass, x: F32x2, number: int) -> None:
+        with p.scope(), p.counting(p.batch.guessing):
+            if (ids := self.layers[number][-1].guess(p, x)) is not None:
+                p.path.expect(p, number, ids)
+
+    def head(self, p: Pass, x: F32x2) -> F32x2:
+        """Logits, [rows, vocabulary]."""
+        logits = linear(p, self.final_norm(p, x), self.output)
         scale(p, logits, self.logit_scale)
         if self.logit_cap:
             soft_cap(p, logits, self.logit_cap)
+        p.check_finite(logits, len(self.layers))
         return logits
-
-    def record(self, p: Pass) -> Pass:
-        x = self.embed(p)
-        for rotary in self.rotaries:
-            rotary.prepare(p)
-        for number, layer in enumerate(self.layers):
-            with p.scope():
-                layer.mix(p, x)
-            if layer is self.layers[-1]:
-                x = x[-1:]  # nothing after this looks at the other tokens
-            elif p.looks_ahead:
-                with p.scope():
-                    if (guess := self.layers[number + 1].guess(p, x)) is not None:
-                        p.path.expect(p, number + 1, guess)
-            with p.scope():
-                layer.transform(p, x)
-            note_non_finite(p, x, number, p.first_non_finite)
-        logits = self.logits(p, x)
-        note_non_finite(p, logits, len(self.layers), p.first_non_finite)
-        p.logits = logits[0]
-        p.seal()
-        return p

@@ -1,29 +1,74 @@
-"""One forward pass over a fixed number of tokens."""
+"""A forward pass as model code sees it: a tape, and the batch that it will run on."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
+from expertstream.compute.jit import F32x2
 from expertstream.compute.tape import Processor, Tape
+from expertstream.kernels.attention import NO_WINDOW, Cached
+from expertstream.kernels.batch import Batch, Carried
+from expertstream.kernels.by_head import copy
+from expertstream.kernels.rowwise import gather, note_non_finite
 from expertstream.moe.path import ExpertPath
 from expertstream.platform.memory import Region
+from expertstream.state.layout import Entries, Recurrent
 
 ALL_FINITE = 2**62
+T = TypeVar("T")
 
 
 class Pass(Tape):
-    """The caller sets `ids` and `start`, runs it, and reads `logits`."""
+    """Recorded once for up to `size` rows. The caller fills `batch`, and runs it."""
 
     def __init__(
         self,
         processor: Processor,
-        scratch: Region,
-        tokens: int,
+        scratch: Region | None,
+        size: int,
         path: ExpertPath,
-        looks_ahead: bool,
+        tentative: bool = False,
     ) -> None:
+        """After a `tentative` pass, recurrent state can be had for fewer rows than ran."""
         super().__init__(processor, scratch)
-        self.tokens, self.path, self.looks_ahead = tokens, path, looks_ahead
-        self.ids = np.zeros(tokens, np.int64)
-        self.start = np.zeros(1, np.int64)  # the first token's position
-        self.logits = np.zeros(0, np.float32)  # after the last token
-        self.first_non_finite = np.full(1, ALL_FINITE)  # a layer's number
+        self.size, self.path, self.batch = size, path, Batch.of_size(size)
+        self.live = self.batch.live
         self.rope_tables: dict[object, np.ndarray] = {}  # for each rotary embedding
+        self.breaks: list[int] = []  # ops before which no slot is pinned, so others may run
+        # The first layer in which each row, and each row that wants logits, was not finite.
+        self.faults = np.full((2, size), ALL_FINITE)
+        self._replays: list[Callable[[], object]] | None = [] if tentative else None
+
+    def cached(self, entries: Entries) -> Cached:
+        tables = self.batch.window_tables if entries.window else self.batch.page_tables
+        shape = entries.offset, entries.heads, entries.width, entries.window or NO_WINDOW
+        return Cached(self.batch.positions, tables, *shape)
+
+    def carried(self, state: Recurrent) -> Carried:
+        return Carried(self.batch.sequences, state.offset)
+
+    def recur(self, update: Callable[..., T], *inputs: F32x2) -> T:
+        """Record `update(*inputs)`, which moves recurrent state on, and reads nothing else."""
+        if self._replays is not None:
+            self._replays.append(partial(update, *(copy(self, x[:, None]) for x in inputs)))
+            self.pin()
+        return update(*inputs)
+
+    def record_replay(self) -> range:
+        """Ops that do each `recur` again, for however many rows each sequence then has."""
+        start = len(self)
+        with self.counting(self.batch.live):
+            while self._replays:
+                with self.scope():
+                    self._replays.pop(0)()
+        return range(start, len(self))
+
+    def keep_outputs(self, x: F32x2) -> None:
+        """From here on, only the rows that want logits are live, at the front of x."""
+        self.live = self.batch.live_outputs
+        gather(self, x, self.batch.outputs)
+
+    def check_finite(self, x: F32x2, layer: int) -> None:
+        note_non_finite(self, x, layer, self.faults[int(self.live is not self.batch.live)])

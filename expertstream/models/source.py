@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from expertstream.checkpoint import Checkpoint, LayerTowers
 from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.models.weights import Weights
-from expertstream.state.layout import Cache
+from expertstream.state.layout import CacheLayout
 
 MOST_LAYERS = 1024
 # Scales for quantising activations, and tables that follow from the settings.
@@ -26,7 +26,7 @@ class Source:
         self.towers = towers
         self.settings = settings = Hyperparameters(checkpoint, config_keys)
         self.weights = Weights(checkpoint, towers, tensor_names)
-        self.cache = Cache()
+        self.cache = CacheLayout()
         self.width = settings.count("embedding_length")
         self.epsilon = settings.number("attention.layer_norm_rms_epsilon")
         blocks = settings.count("block_count", most=MOST_LAYERS)

@@ -38,7 +38,7 @@ def run_step(
             if slot[layer, expert, part] < 0:
                 return
     for rank in range(ids.shape[1]):
-        ranking.ids[rank] = ids[0, rank]
+        ranking.ids[rank], ranking.ages[rank] = ids[0, rank], 0
     ranking.facts[PROMPT] = 0
     observe, acquire, release = entries[0], entries[1], entries[2]
     invoke(observe[0], observe[1], layer, 1, ids.shape[1])

@@ -34,7 +34,7 @@ class Dispatch:
     ) -> None:
         assert x.shape == (len(ids), layer.width)
         self.ids, self.slices = ids, slices
-        self._tape, self._layer = tape, layer
+        self._tape, self._layer, self._live = tape, layer, tape.live
         self._host_activation: HostActivation | None = None
         self._host_norm: HostNorm | None = None
         if isinstance(layer, HostedTowers):
@@ -52,7 +52,7 @@ class Dispatch:
             tape.new(layer.experts, dtype=np.int32),
             tape.new(3, dtype=np.int64),
         )
-        tape.add(kernels.sort_pairs.bind(ids, pairs), account=EXPERTS)
+        tape.add(kernels.sort_pairs.bind(ids, tape.live, pairs), account=EXPERTS)
 
         widening = [layer.gate or layer.up, layer.up]
         inputs = prepare_inputs(tape, x, [self._input_type(p) for p in widening], EXPERTS)
@@ -64,9 +64,7 @@ class Dispatch:
         self._stages = (
             kernels.up_projection.bind(pairs, slices, gate, up, activation, work),
             kernels.quantize_hidden.bind(pairs, down, work),
-            kernels.down_projection.bind(
-                pairs, slices, down, np.arange(ids.size, dtype=np.int32), work
-            ),
+            kernels.down_projection.bind(pairs, slices, down, tape.indices(ids.size), work),
         )
         self.compute_all = kernels.compute.bind(
             tape.processor.pool.workers,
@@ -108,6 +106,10 @@ class Dispatch:
             inputs.view(np.uint8),
             laid_out,
         )
+
+    @property
+    def live_ids(self) -> I32x2:
+        return self.ids[: self._live[0]]
 
     def routed(self) -> I32x1:
         """The distinct experts that the batch needs. Valid until the first `compute`."""
@@ -152,7 +154,7 @@ class Dispatch:
         assert weights.shape == self.ids.shape
         out = self._tape.new(len(weights), self._layer.width)
         call = kernels.combine.bind(self.pairs, self._work, weights, out)
-        self._tape.add(call, len(out), EXPERTS)
+        self._tape.add_rows(call, len(out), account=EXPERTS)
         return out
 
 

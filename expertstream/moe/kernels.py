@@ -52,8 +52,8 @@ class Product(NamedTuple):
 
 
 @kernel
-def sort_pairs(ids: I32x2, pairs: Pairs) -> None:
-    first, routed = pairs.first, 0
+def sort_pairs(all_ids: I32x2, live: I64x1, pairs: Pairs) -> None:
+    ids, first, routed = all_ids[: live[0]], pairs.first, 0
     first[:] = 0
     for token in range(len(ids)):
         for expert in ids[token]:

@@ -26,12 +26,12 @@ class Lookahead:
         self._pays, self._waiting = False, 0.0
         self._started: tuple[int, int] | None = None  # the clock and the wait, as the pass began
 
-    def begin_pass(self, prompt: bool) -> bool:
+    def begin_pass(self, one_token: bool) -> bool:
         """Whether this pass should guess."""
         self._guesses.clear()
         self._unread = None
-        self._started = None if prompt else (time.perf_counter_ns(), self._store.waited_ns)
-        return not prompt and (self._pays if self._setting is None else self._setting)
+        self._started = (time.perf_counter_ns(), self._store.waited_ns) if one_token else None
+        return one_token and (self._pays if self._setting is None else self._setting)
 
     def end_pass(self) -> None:
         if self._started:

@@ -1,7 +1,8 @@
 """What the grouped and the streamed path have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,22 @@ from expertstream.kernels.activation import Activation
 from expertstream.moe.dispatch import Dispatch
 
 Finish = Callable[[F32x2], F32x2]  # records the rest: the router's weights -> the layer's output
+
+
+class Segment(NamedTuple):
+    """One request's rows in a pass."""
+
+    request: int
+    position: int  # of the first
+    rows: int
+    outputs: int  # how many of the last want logits, and so reach the last layer's experts
+    prompt: bool
+
+
+def rows_seen(segments: Sequence[Segment], live: int) -> list[int]:
+    """How many of a layer's live rows are each segment's."""
+    rows = [segment.rows for segment in segments]
+    return rows if sum(rows) == live else [segment.outputs for segment in segments]
 
 
 class ExpertPath(ABC):
@@ -53,10 +70,18 @@ class ExpertPath(ABC):
     @abstractmethod
     def _record_compute(self, tape: Tape, layer: int, dispatch: Dispatch) -> None: ...
 
+    def may_look_ahead(self, size: int) -> bool:
+        """Whether a tape for so many rows needs ops that guess."""
+        return False
+
+    def shares(self) -> I64x2:
+        """The hits and misses of each segment since `begin_pass`, if there were several."""
+        return np.zeros((0, 2), np.int64)
+
     def expect(self, tape: Tape, layer: int, ids: I32x2) -> None:  # noqa: B027
         """Record a guess at a later layer's experts."""
 
-    def begin_pass(self, prompt: bool) -> None:  # noqa: B027
+    def begin_pass(self, segments: Sequence[Segment]) -> None:  # noqa: B027
         """Called before each run of a tape."""
 
     def end_pass(self) -> None:  # noqa: B027
@@ -73,6 +98,9 @@ class Rehearsal(ExpertPath):
     """For a tape that is recorded only to be measured. It touches no file."""
 
     name = "rehearsal"
+
+    def may_look_ahead(self, size: int) -> bool:
+        return size == 1
 
     def _record_start(self, tape: Tape, layer: int, dispatch: Dispatch) -> None:
         pass

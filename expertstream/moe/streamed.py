@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from expertstream.checkpoint import LayerTowers
 from expertstream.compute.jit import I32x1, I32x2, I64x2
@@ -11,7 +13,7 @@ from expertstream.kernels.activation import Activation
 from expertstream.moe.all_resident import AllResident
 from expertstream.moe.dispatch import Dispatch
 from expertstream.moe.lookahead import Lookahead
-from expertstream.moe.path import ExpertPath
+from expertstream.moe.path import ExpertPath, Segment, rows_seen
 from expertstream.settings import Settings
 from expertstream.store.store import OpenStep, Store
 
@@ -32,15 +34,24 @@ class Streamed(ExpertPath):
         self.lookahead = Lookahead(store, settings.lookahead)
         self._all_resident = AllResident(store.table)
         self._index = {number: index for index, number in enumerate(layers)}
-        self._prompt = False
+        self._segments: Sequence[Segment] = ()
+        self._prompt, self._shares = False, np.zeros((0, 2), np.int64)
         self._waves: deque[I32x1] = deque()
         self._open: deque[OpenStep] = deque()
         self._open_at_once = 1
 
-    def begin_pass(self, prompt: bool) -> None:
-        self._prompt = prompt
-        self.looks_ahead = self.lookahead.begin_pass(prompt)
-        self._all_resident.allowed[0] = not (prompt or self.looks_ahead)
+    def may_look_ahead(self, size: int) -> bool:
+        return size == 1
+
+    def begin_pass(self, segments: Sequence[Segment]) -> None:
+        self._segments, self._prompt = segments, any(segment.prompt for segment in segments)
+        self._shares = np.zeros((len(segments) if len(segments) > 1 else 0, 2), np.int64)
+        one_token = not self._prompt and len(segments) == 1 and segments[0].rows == 1
+        self.looks_ahead = self.lookahead.begin_pass(one_token)
+        self._all_resident.allowed[0] = one_token and not self.looks_ahead
+
+    def shares(self) -> I64x2:
+        return self._shares
 
     def end_pass(self) -> None:
         self.lookahead.end_pass()
@@ -65,9 +76,12 @@ class Streamed(ExpertPath):
 
     def _start(self, layer: int, dispatch: Dispatch) -> None:
         """The router has spoken: pin the first waves and start their reads."""
-        table, experts = self.store.table, dispatch.routed()
-        table.observe(layer, dispatch.ids, self._prompt)
-        if len(dispatch.ids) == 1:
+        table, ids, experts = self.store.table, dispatch.live_ids, dispatch.routed()
+        runs = rows_seen(self._segments, len(ids)) if len(self._segments) > 1 else None
+        table.observe(layer, ids, self._prompt, runs)
+        if runs:
+            self._share_out(layer, ids, runs)
+        if len(ids) == 1:
             self._open.append(self.store.open_step(layer, experts))
             self.lookahead.judge(layer, experts)
             return
@@ -76,6 +90,16 @@ class Streamed(ExpertPath):
         size, self._open_at_once = table.plan_waves(layer, self._overlap)
         self._waves.extend(experts[start : start + size] for start in range(0, len(experts), size))
         self._open_waves(layer, dispatch)
+
+    def _share_out(self, layer: int, ids: I32x2, runs: list[int]) -> None:
+        """Each request is counted as if it had found the store like this by itself."""
+        table = self.store.table
+        asked = np.zeros((len(runs), table.layout.experts), np.int64)
+        asked[np.repeat(np.arange(len(runs)), runs)[:, None], ids] = 1
+        absent = table.absent_slices(layer)
+        self._shares += asked @ np.column_stack(
+            [len(table.layout.slice_bytes[layer]) - absent, absent]
+        )
 
     def _open_waves(self, layer: int, dispatch: Dispatch) -> None:
         while self._waves and len(self._open) < self._open_at_once:

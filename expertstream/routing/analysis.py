@@ -38,7 +38,7 @@ def describe(trace: Trace) -> tuple[Figures, dict[int, Figures]]:
     # The Lorenz curve gives a tenth of the experts a meaning when that is not a whole number.
     lorenz = np.pad(shares.cumsum(axis=1), ((0, 0), (1, 0)))
     union = np.bincount(trace.distinct()[0])
-    unions = [union[trace.batches["layer"] == layer] for layer in layers]
+    unions = [union[trace.merged.batches["layer"] == layer] for layer in layers]
     k = len(trace.ids) / trace.batches["tokens"].sum()
     columns = np.array(
         [
@@ -69,6 +69,7 @@ def _token_rows(trace: Trace) -> tuple[NDArray[np.void], NDArray[np.int64]]:
 
 
 def _reuse(layer: Trace) -> float:
+    layer = layer.take(np.argsort(layer.batches["request"], kind="stable"))
     rows, row_of_id = _token_rows(layer)
     follows = (np.diff(rows["position"]) == 1) & (np.diff(rows["request"]) == 0)
     keys = row_of_id * layer.experts + layer.ids

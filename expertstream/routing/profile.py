@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from expertstream.checkpoint import LayerTowers
 from expertstream.errors import InputError
 from expertstream.routing.trace import check_shape
 
 __all__ = ["Profile", "ProfileError", "parse_profile", "read_profile", "write_profile"]
 
-FORMAT, VERSION = "expertstream-profile", 1
+FORMAT, VERSION = "expertstream-profile", 2
 MAX_BYTES = 64 << 20
 REMEMBERED_TOKENS = (
     4096  # the past never counts for more, so that a profile follows a change of use
@@ -32,6 +33,7 @@ class Profile:
     identity: str  # tells models of one shape apart; empty if unknown
     tokens: float  # how much evidence the rates rest on
     rates: NDArray[np.float64]  # [layer, expert]: the chance that a token is routed there
+    version: int = VERSION  # of the file that it came from
 
     def updated(self, uses: NDArray[np.int64], seen: NDArray[np.int64]) -> "Profile":
         """With more evidence: the uses of each [layer, expert], in so many tokens of each layer."""
@@ -49,6 +51,16 @@ class Profile:
                 f"layers of {self.rates.shape[1]} experts), and not to {model} ({shape[0]} of "
                 f"{shape[1]}): give each model a profile of its own"
             )
+
+
+def version_1_identity(layers: list[LayerTowers]) -> str:
+    """What those files have in place of the checkpoint's identity. Saving one again upgrades it."""
+    digest = hashlib.sha256()
+    for layer in (layers[0], layers[len(layers) // 2], layers[-1]):
+        for tower in layer.towers:
+            file, offset = tower.places[-1]
+            digest.update(file.read(offset, min(tower.slice_bytes, 4096)))
+    return digest.hexdigest()[:32]
 
 
 def _digest(content: dict[str, object]) -> str:
@@ -90,15 +102,18 @@ def parse_profile(data: bytes, path: Path) -> Profile:
         content = json.loads(data)
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise ValueError("it is some other JSON")
-        if content["version"] != VERSION:
-            raise ValueError(f"its version is {content['version']!r:.20}, and we read {VERSION}")
+        if content["version"] not in (1, VERSION):
+            raise ValueError(
+                f"its version is {content['version']!r:.20}, and we read 1 and {VERSION}"
+            )
         if content.pop("sha256") != _digest(content):
             raise ValueError("its checksum does not match")
         rates, tokens = np.array(content["rates"], np.float64), float(content["tokens"])
         if rates.ndim != 2 or not ((rates >= 0) & (rates <= 1)).all() or not 0 <= tokens < 1e18:
             raise ValueError("its figures are impossible")
         check_shape(*rates.shape)
-        return Profile(str(content["model"]), str(content["identity"]), tokens, rates)
+        names = str(content["model"]), str(content["identity"])
+        return Profile(*names, tokens, rates, content["version"])
     except (InputError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ProfileError(
             f"{path} is damaged or not a profile ({error}): delete it or name another file, "

@@ -165,7 +165,7 @@ def _assemble(
         if not decode and batches and batches[-1][:3] == head and sum(batches[-1][3:5]) == position:
             batches[-1][4] += 1
         else:
-            batches.append([*head, position, 1, len(routing[key]), 0, 0])
+            batches.append([*head, position, 1, len(routing[key]), 0, 0, False])
         ids += routing[key]
     if experts is None:
         experts = max(ids) + 1

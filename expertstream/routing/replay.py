@@ -10,12 +10,12 @@ import numpy as np
 from expertstream.compute.jit import Call, F64x2
 from expertstream.routing import replay_kernels as kernels
 from expertstream.routing.replay_kernels import NEVER, STALE, Audit, Script
-from expertstream.routing.trace import Trace
+from expertstream.routing.trace import Resize, Trace
 from expertstream.store.counters import Counters
 from expertstream.store.layout import Layout, Pool
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.ranking import PROMPT, Ranking
-from expertstream.store.table import OPEN_STEPS, Table
+from expertstream.store.table import OPEN_STEPS, Table, row_ages
 
 __all__ = ["Outcome", "Replayer"]
 
@@ -38,10 +38,16 @@ class Replayer:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        layer, tokens, k = (trace.batches[name].copy() for name in ("layer", "tokens", "k"))
+        self._merged = merged = trace.merged
+        layer, tokens, k = (merged.batches[name].copy() for name in ("layer", "tokens", "k"))
+        ages = row_ages(trace.batches["tokens"]).astype(np.int32)
+        ids, ages = trace.ids, ages.repeat(trace.batches["k"].repeat(trace.batches["tokens"]))
+        if len(layer) < len(trace.batches):
+            order = np.lexsort((-ages, merged.batch_of_id))
+            ids, ages = ids[order], ages[order]
         next_use = np.full((trace.layers, trace.experts), NEVER, np.int32)
-        following = np.empty_like(trace.ids)
-        self._script = Script(layer, tokens, k, trace.starts, trace.ids, following, next_use)
+        uses = ids, ages, np.empty_like(ids), next_use
+        self._script = Script(layer, tokens, k, merged.starts, *uses)
         kernels.link.bind(self._script)()
 
     def replay(
@@ -53,14 +59,16 @@ class Replayer:
         judge: bool = False,
     ) -> Outcome:
         """With `judge`, also score each victim against the future, which takes longer."""
-        return _Replay(self.trace, self._script, {0: layout}, policy, prior, judge).run()
+        return _Replay(self._merged, self._script, layout, policy, prior, judge).run({})
 
     def as_recorded(self) -> Outcome:
         """With the recorded run's layout, resizes, policy and steps."""
         run = self.trace.run
-        assert run.policy and run.layouts
-        replay = _Replay(self.trace, self._script, run.layouts, run.policy, None, judge=False)
-        return replay.run(recorded_steps=True)
+        assert run.policy and run.layout
+        replay = _Replay(self._merged, self._script, run.layout, run.policy, None, judge=False)
+        group = np.append(self.trace.group_of_batch, len(self._merged.batches))
+        resizes = {int(group[batch]): changes for batch, changes in run.resizes.items()}
+        return replay.run(resizes, recorded_steps=True)
 
 
 class _Replay:
@@ -68,14 +76,14 @@ class _Replay:
         self,
         trace: Trace,
         script: Script,
-        layouts: dict[int, Layout],
+        layout: Layout,
         policy: PolicyOptions | Clairvoyant,
         prior: F64x2 | None,
         judge: bool,
     ) -> None:
-        self.batches, self.script, self.layouts, self.judge = trace.batches, script, layouts, judge
+        self.batches, self.script, self.judge = trace.batches, script, judge
         self.score = np.zeros(2, np.int64)
-        layout, self.spare = layouts[0], None
+        room, self.spare = [pool.slots for pool in layout.pools], None
         if policy == "belady-bypass":
             # A step's experts get slots beyond the capacity, and the best of all are kept after it.
             spare = int(script.k.max()) * layout.parts
@@ -83,7 +91,6 @@ class _Replay:
             layout = replace(layout, pools=tuple(Pool(b, n + spare) for b, n in layout.pools))
         self.table = Table(layout, self._belady if isinstance(policy, str) else policy, prior)
         if self.spare is not None:  # the table has no more slots than slices
-            room = [pool.slots for pool in layouts[0].pools]
             self.spare = np.maximum(0, self.table.state.free_count - np.array(room, np.int64))
         self._bind()
 
@@ -95,7 +102,7 @@ class _Replay:
         state, calls = table.state, table.calls
         observe, finish = calls.observe, calls.finish
         self.announce = kernels.announce.bind(
-            script, table.ranking.ids, observe.address, observe.frame_address
+            script, table.ranking, observe.address, observe.frame_address
         )
         furthest = np.full_like(state.cheapest, STALE)
         audit = Audit(state.owner, state.idle, state.owner.copy(), furthest, self.score)
@@ -114,26 +121,29 @@ class _Replay:
         plan = np.array([(call.address, call.frame_address) for call in whole_step], np.int64)
         self.single_steps = kernels.single_steps.bind(script, table.buffers[0].experts, plan)
 
-    def run(self, recorded_steps: bool = False) -> Outcome:
+    def run(self, resizes: dict[int, list[Resize]], recorded_steps: bool = False) -> Outcome:
         batches, table = self.batches, self.table
         single = batches["tokens"] == 1
         changes = np.flatnonzero(np.diff(single) | np.diff(batches["prompt"])) + 1
-        resizes = [start for start in self.layouts if start < len(batches)]
+        self._resize(resizes.get(0, []))
         done = {True: Counters(), False: Counters()}
-        for first, end in pairwise(sorted({*changes.tolist(), *resizes, len(batches)})):
+        for first, end in pairwise(sorted({0, *changes.tolist(), *resizes, len(batches)})):
             before, prompt = table.counters, bool(batches["prompt"][first])
-            if first and first in self.layouts:
-                table.resize(self.layouts[first])
-                self._bind()
             table.ranking.facts[PROMPT] = prompt
             if single[first]:
                 self.single_steps(first, end)
             else:
                 for batch in range(first, end):
                     self._waves(batch, recorded_steps)
+            self._resize(resizes.get(end, []))
             done[prompt] += table.counters - before
         victims, optimal = self.score.tolist()
         return Outcome(done[True], done[False], optimal / victims if victims else None)
+
+    def _resize(self, resizes: list[Resize]) -> None:
+        for layout, lent in resizes:
+            (self.table.lend if lent else self.table.resize)(layout)
+            self._bind()
 
     def _waves(self, batch: int, recorded_steps: bool) -> None:
         script, table = self.script, self.table

@@ -29,7 +29,8 @@ class Script(NamedTuple):
     tokens: I64x1
     k: I64x1
     start: I64x1
-    ids: I32x1
+    ids: I32x1  # each batch's oldest first
+    ages: I32x1  # beside `ids`: as in `Ranking`
     following: I32x1  # beside `ids`: the next batch that routes to the same expert
     next_use: I32x2  # [layer, expert]: the same, as of the batch being replayed
 
@@ -71,14 +72,15 @@ def trim(s: State, ranking: Ranking, spare: I64x1) -> int:
 
 
 @kernel
-def announce(batch: int, /, script: Script, shown: I32x1, observe: int, frame: int) -> int:
+def announce(batch: int, /, script: Script, shown: Ranking, observe: int, frame: int) -> int:
     """As `Table.observe`."""
     layer, k, end = script.layer[batch], script.k[batch], script.start[batch + 1]
     for at in range(script.start[batch], end):
         script.next_use[layer, script.ids[at]] = script.following[at]
-    tokens = min(script.tokens[batch], len(shown) // k)
+    tokens = min(script.tokens[batch], len(shown.ids) // k)
     for at in range(tokens * k):
-        shown[at] = script.ids[end - tokens * k + at]
+        shown.ids[at] = script.ids[end - tokens * k + at]
+        shown.ages[at] = script.ages[end - tokens * k + at]
     return invoke(observe, frame, layer, tokens, k)
 
 
@@ -146,6 +148,22 @@ def fill(layer: int, count: int, /, step: StepBuffers, finish: int, frame: int) 
     return 0
 
 
+@inline
+def _distinct(ids: I32x1, out: I32x1) -> int:
+    """Each id once and in rising order, as a run asks for them. Returns how many."""
+    count = 0
+    for expert in ids:
+        place = 0
+        while place < count and out[place] < expert:
+            place += 1
+        if place == count or out[place] != expert:
+            for later in range(count, place, -1):
+                out[later] = out[later - 1]
+            out[place] = expert
+            count += 1
+    return count
+
+
 @kernel
 def single_steps(first: int, end: int, /, script: Script, experts: I32x1, plan: I64x2) -> int:
     """Replay batches of one token that are one step each.
@@ -155,8 +173,7 @@ def single_steps(first: int, end: int, /, script: Script, experts: I32x1, plan: 
     for batch in range(first, end):
         layer, k = script.layer[batch], script.k[batch]
         invoke(plan[0, 0], plan[0, 1], batch, 0, 0)
-        for rank in range(k):
-            experts[rank] = script.ids[script.start[batch] + rank]
+        count = _distinct(script.ids[script.start[batch] :][:k], experts)
         for row in range(1, len(plan)):
-            invoke(plan[row, 0], plan[row, 1], layer, k, 0)
+            invoke(plan[row, 0], plan[row, 1], layer, count, 0)
     return 0

@@ -70,9 +70,9 @@ def parse_capacity(trace: Trace, text: str) -> Capacity:
     """A bare number counts experts; one with a unit, bytes; `recorded` is the run's own layout."""
     text = text.strip().lower()
     if text == "recorded":
-        if not trace.run.layouts:
+        if not trace.run.layout:
             raise InputError("this trace records no slot layout: give a capacity such as 500 or 2G")
-        return of_layout(trace.run.layouts[0])
+        return of_layout(trace.run.layout)
     if text.isdecimal() and len(text) < 12 and int(text):
         return in_experts(trace, int(text))
     if not text[-1:].isalpha() or not text[0].isdecimal():
@@ -95,14 +95,15 @@ def default_capacities(trace: Trace) -> list[Capacity]:
 def per_access(trace: Trace) -> Trace:
     """A diagnostic: every access as its own step, so a layer's experts can evict one another."""
     batches = np.repeat(trace.batches, trace.sizes)
-    batches["tokens"] = batches["k"] = 1
+    batches["tokens"], batches["k"], batches["joined"] = 1, 1, False
     return trace.rewritten(batches, trace.ids)
 
 
 def shuffled(trace: Trace) -> Trace:
     """A diagnostic: decoded tokens in random order, which keeps the skew and breaks the runs."""
     places = np.flatnonzero(~trace.batches["prompt"])
-    token = np.cumsum(np.diff(trace.batches["layer"][places], prepend=trace.layers) <= 0)
+    decoded = trace.take(places).batches
+    token = np.cumsum((np.diff(decoded["layer"], prepend=trace.layers) <= 0) & ~decoded["joined"])
     turn = np.random.default_rng(0).permutation(len(places) + 1)[token]
     order = np.arange(len(trace.batches))
     order[places] = places[np.argsort(turn, kind="stable")]
@@ -111,6 +112,7 @@ def shuffled(trace: Trace) -> Trace:
 
 def best_static(trace: Trace, layout: Layout) -> Outcome:
     """The fixed set that would have hit most. Like every policy, it misses each slice once."""
+    trace = trace.merged
     batch, expert = trace.distinct()
     cell = trace.batches["layer"][batch] * trace.experts + expert
     prompt, cells = trace.batches["prompt"][batch], trace.layers * trace.experts

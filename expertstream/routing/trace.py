@@ -1,7 +1,8 @@
 """A trace in memory, whichever format it came from."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ Phase = Literal["all", "prompt", "decode"]
 # Far above any model, and low enough that a damaged file cannot ask for gigabytes.
 MAX_LAYERS, MAX_EXPERTS, MAX_CELLS = 1024, 65_535, 1 << 20
 
-# A batch is what one layer's router said of some consecutive tokens: one, when decoding.
+# A batch is what one layer's router said of a request's consecutive tokens: one, when decoding.
 BATCH = np.dtype(
     [
         ("request", np.int64),
@@ -29,6 +30,7 @@ BATCH = np.dtype(
         ("k", np.int64),
         ("wave", np.int64),  # experts per step in the recorded run; 0 if it had no store
         ("depth", np.int64),  # steps that were open at once
+        ("joined", np.bool_),  # it shared its pass, and so its steps, with the batch before
     ]
 )
 
@@ -37,11 +39,17 @@ class TraceError(InputError):
     """A file is not a routing trace, or is damaged."""
 
 
+class Resize(NamedTuple):
+    layout: Layout
+    lent: bool  # the last slots came or went, and nothing moved
+
+
 @dataclass
 class Run:
     """What is known of the run that was recorded. Other engines' traces tell little of it."""
 
-    layouts: dict[int, Layout] = field(default_factory=dict)  # by the batch where each starts
+    layout: Layout | None = None  # at the start
+    resizes: dict[int, list[Resize]] = field(default_factory=dict)  # by the batch that follows
     policy: PolicyOptions | None = None
     warmed: bool = False  # started from a profile
     counters: Counters | None = None
@@ -73,6 +81,20 @@ class Trace:
     def batch_of_id(self) -> NDArray[np.int64]:
         return np.repeat(np.arange(len(self.batches)), self.sizes)
 
+    @property
+    def group_of_batch(self) -> NDArray[np.int64]:
+        """Batches that are joined have one number."""
+        return np.cumsum(~self.batches["joined"]) - 1
+
+    @cached_property
+    def merged(self) -> "Trace":
+        """As the store saw it: joined batches are one, which is a prompt's if any of them is."""
+        heads = np.flatnonzero(~self.batches["joined"])
+        batches = self.batches[heads]
+        batches["tokens"] = np.add.reduceat(self.batches["tokens"], heads)
+        batches["prompt"] = np.logical_or.reduceat(self.batches["prompt"], heads)
+        return self.rewritten(batches, self.ids)
+
     def tokens(self, phase: Phase = "all") -> int:
         """Tokens as the busiest layer saw them: engines may skip a prompt's last layer."""
         return int(self.tokens_by_layer(phase).max())
@@ -87,8 +109,8 @@ class Trace:
         return np.bincount(cells, minlength=self.layers * self.experts).reshape(self.layers, -1)
 
     def distinct(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The batch and the expert of each access: a batch asks for an expert only once."""
-        keys = np.sort(self.batch_of_id * self.experts + self.ids)
+        """The merged batch and the expert of each access: it asks for an expert only once."""
+        keys = np.sort(self.merged.batch_of_id * self.experts + self.ids)
         return np.divmod(keys[np.diff(keys, prepend=-1) != 0], self.experts)
 
     def take(self, which: NDArray[np.int64]) -> "Trace":
@@ -96,11 +118,12 @@ class Trace:
         sizes = self.sizes[which]
         shift = self.starts[which] - (np.cumsum(sizes) - sizes)
         ids = self.ids[np.repeat(shift, sizes) + np.arange(sizes.sum())]
-        return self.rewritten(self.batches[which], ids)
+        batches = self.batches[which]
+        batches["joined"] = np.diff(self.group_of_batch[which], prepend=-1) == 0
+        return self.rewritten(batches, ids)
 
     def rewritten(self, batches: NDArray[np.void], ids: NDArray[np.int32]) -> "Trace":
-        first = {0: self.run.layouts[0]} if self.run.layouts else {}
-        run = replace(self.run, layouts=first, counters=None)
+        run = replace(self.run, resizes={}, counters=None)
         return replace(self, batches=batches, ids=ids, run=run)
 
     def only(self, phase: Phase) -> "Trace":
@@ -127,6 +150,9 @@ class Trace:
             raise TraceError(f"a token must be routed to between 1 and {self.experts} experts")
         if self.batches["tokens"].min() < 1:
             raise TraceError("one of its batches has no tokens")
+        alike = (np.diff(self.batches["layer"]) == 0) & (np.diff(self.batches["k"]) == 0)
+        if (self.batches["joined"] & ~np.append(False, alike)).any():
+            raise TraceError("a batch shares its steps with one of another layer")
         return self
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from expertstream.errors import ExpertStreamError, InputError
 from expertstream.notices import warn
-from expertstream.routing.trace import BATCH, Run, Trace, TraceError, check_shape
+from expertstream.routing.trace import BATCH, Resize, Run, Trace, TraceError, check_shape
 from expertstream.store.counters import Counters
 from expertstream.store.layout import Layout, Pool, SliceBytes
 from expertstream.store.policies import PolicyOptions
@@ -19,12 +19,13 @@ from expertstream.store.policies import PolicyOptions
 __all__ = ["SIGNATURE", "TraceWriter", "append_disk_speed", "parse_own"]
 
 SIGNATURE = b"\x89ESTRACE"
-VERSION = 1
+VERSION = 2
 MAX_PARTS = 6
 
 _VERSION = struct.Struct("<I")
 _NOTE = struct.Struct("<BI")  # kind, then the length of the JSON object that follows
-_BATCH = struct.Struct("<BBHHHII")  # kind, depth, layer, k, wave, position, tokens; then the ids
+# Kind, depth, layer, k, wave, position and tokens; from version 2, request and joined. Ids follow.
+_BATCH = {1: struct.Struct("<BBHHHII"), 2: struct.Struct("<BBHHHIII?")}
 HEADER, LAYOUT, REQUEST, SUMMARY, PROMPT, DECODE = b"HLRSPD"
 
 
@@ -46,7 +47,6 @@ class TraceWriter:
     ) -> None:
         self.path = path
         self._id_type = _id_type(experts)
-        self._last_layer = len(slice_bytes) - 1
         try:
             _refuse_to_replace(path)
             self._file = path.open("wb", buffering=0)
@@ -56,35 +56,39 @@ class TraceWriter:
         shape = {"experts": experts, "slice_bytes": slice_bytes}
         self._note(HEADER, model=model, **shape, policy=asdict(policy), warmed=warmed)
 
-    def layout(self, layout: Layout) -> None:
-        self._note(LAYOUT, pools=layout.pools)
-
-    def request(self) -> None:
-        self._note(REQUEST)
+    def layout(self, layout: Layout, lent: bool = False) -> None:
+        self._note(LAYOUT, pools=layout.pools, lent=lent)
 
     def batch(
-        self, layer: int, ids: np.ndarray, prompt: bool, position: int, wave: int, depth: int
+        self,
+        layer: int,
+        ids: np.ndarray,
+        prompt: bool,
+        position: int,
+        wave: int,
+        depth: int,
+        request: int = 0,
+        joined: bool = False,
     ) -> None:
-        tokens, k = ids.shape
-        kind = PROMPT if prompt else DECODE
-        self._pending += _BATCH.pack(kind, depth, layer, k, wave, position, tokens)
-        self._pending += ids.astype(self._id_type).tobytes()
-        if layer == self._last_layer or len(self._pending) > 1 << 16:
-            self._flush()  # once a pass, so a killed run loses one token at most
+        (tokens, k), kind = ids.shape, PROMPT if prompt else DECODE
+        head = kind, depth, layer, k, wave, position, tokens, request, joined
+        self._pending += _BATCH[VERSION].pack(*head) + ids.astype(self._id_type).tobytes()
+        if len(self._pending) > 1 << 16:
+            self.flush()
 
     def summary(self, counters: Counters | None, **figures: float | None) -> None:
         """The run so far. The figures are fields of `Run`."""
         self._note(SUMMARY, counters=counters and asdict(counters), **figures)
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._file.close()
 
     def _note(self, kind: int, **content: object) -> None:
         self._pending += _note(kind, content)
-        self._flush()
+        self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         try:
             while self._pending and not self._file.closed:
                 del self._pending[: self._file.write(self._pending)]
@@ -118,10 +122,11 @@ def _refuse_to_replace(path: Path) -> None:
 
 def parse_own(data: bytes, name: str) -> Trace:
     """Read up to the last whole record."""
-    reader = _Reader()
     at = len(SIGNATURE) + _VERSION.size
-    if len(data) >= at and (version := _VERSION.unpack_from(data, len(SIGNATURE))[0]) != VERSION:
-        raise TraceError(f"it has format version {version}, and this release reads {VERSION}")
+    version = _VERSION.unpack_from(data, len(SIGNATURE))[0] if len(data) >= at else VERSION
+    if version not in _BATCH:
+        raise TraceError(f"it has format version {version}, and this release reads 1 to {VERSION}")
+    reader = _Reader(_BATCH[version])
     try:
         while at < len(data) and (end := reader.record(data, at)):
             at = end
@@ -133,7 +138,8 @@ def parse_own(data: bytes, name: str) -> Trace:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, batch: struct.Struct) -> None:
+        self.batch = batch
         self.model, self.experts, self.request = "", 0, 0
         self.slice_bytes: SliceBytes = ()
         self.id_type = _id_type(0)
@@ -149,12 +155,13 @@ class _Reader:
         if (kind == HEADER) == bool(self.experts):
             raise ValueError("there must be one header, at the start")
         if kind in (PROMPT, DECODE):
-            if (start := at + _BATCH.size) > len(data):
+            if (start := at + self.batch.size) > len(data):
                 return None
-            _, depth, layer, k, wave, position, tokens = _BATCH.unpack_from(data, at)
+            _, depth, layer, k, wave, position, tokens, *more = self.batch.unpack_from(data, at)
+            request, joined = more or (self.request, False)
             if (end := start + tokens * k * self.id_type.itemsize) > len(data):
                 return None
-            batch = (self.request, kind == PROMPT, layer, position, tokens, k, wave, depth)
+            batch = (request, kind == PROMPT, layer, position, tokens, k, wave, depth, joined)
             self.batches.append(batch)
             self.ids += data[start:end]
             self.run.counters = None  # a summary is of the batches before it
@@ -182,13 +189,19 @@ class _Reader:
             self.run.warmed = bool(content["warmed"])
         elif kind == LAYOUT:
             pools = tuple(Pool(_whole(size, 1), _whole(slots)) for size, slots in content["pools"])
-            first = self.run.layouts.get(0)
+            first = self.run.layout
             if first and [p.slot_bytes for p in first.pools] != [p.slot_bytes for p in pools]:
                 raise ValueError("the slot sizes change")
             if len(pools) > 64 or (self.batches and not first):
                 raise ValueError("an impossible layout")
-            self.run.layouts[len(self.batches)] = Layout(self.experts, self.slice_bytes, pools)
-        elif kind == REQUEST:
+            resize = Resize(
+                Layout(self.experts, self.slice_bytes, pools), bool(content.get("lent"))
+            )
+            if not first or not (self.batches or resize.lent):
+                self.run.layout, self.run.resizes = resize.layout, {}
+            else:
+                self.run.resizes.setdefault(len(self.batches), []).append(resize)
+        elif kind == REQUEST:  # in version 1
             self.request = self.batches[-1][0] + 1 if self.batches else 0
         else:
             if counts := content.get("counters"):

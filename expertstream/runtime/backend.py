@@ -1,35 +1,95 @@
-"""The seam between `Model` and whatever computes its logits."""
+"""The seam between the scheduler and whatever computes logits."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from expertstream.checkpoint import Checkpoint
-from expertstream.runtime.runtime import Runtime
+from expertstream.errors import CheckpointError
+from expertstream.runtime.runner import Runner
 
-PromptProgress = Callable[[int, int], object]  # tokens done so far, and tokens to compute
+Report = Callable[[float], object]
+
+
+class State(Protocol):
+    """What one sequence remembers. `SequenceState` says what each of these does."""
+
+    marks: set[int]
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+    def resume(self, tokens: list[int], answering: bool = False) -> None: ...
+
+    def cut(self, rows: int) -> int: ...
+
+    def reserve(self, tokens: list[int], more: bool = False) -> bool: ...
+
+    def commit(self, rows: int) -> None: ...
+
+    def free(self, to_disk: bool = False) -> None: ...
+
+
+class Rows(NamedTuple):
+    """One sequence's part of a pass, for which its state has room."""
+
+    state: Any  # the backend's own
+    tokens: list[int]
+    outputs: int  # how many of the last want logits
+    drafts: int  # how many of the last may be taken back
+    prompt: bool
+    request: int  # for the trace
+
+
+class Forward(Protocol):
+    """A pass under way. It ends with `finish`, whatever happened."""
+
+    def advance(self, report: Report | None, pausing: bool) -> bool:
+        """Run the layers, and return True; or if `pausing`, perhaps only some, and False.
+
+        `report` gets the share done, often, and may raise to stop the pass.
+        """
+
+    def asked(self) -> np.ndarray:
+        """Each sequence's hits and misses in the last `advance`."""
+
+    def logits(self, sequence: int) -> Iterator[np.ndarray]:
+        """The float32 rows that it wanted, each valid until the next is taken."""
+
+    def finish(self, kept: Sequence[int]) -> None:
+        """Commit so many rows of each sequence."""
 
 
 class Backend(Protocol):
-    """Our own `Engine`, or another library's model. Its caller holds `runtime`."""
+    """Our own `Engine`, or another library's model. One thread uses it, and holds `runner`."""
 
     checkpoint: Checkpoint
-    runtime: Runtime
+    runner: Runner
     context: int
     vocabulary_size: int
+    parallel: int  # the most sequences in a pass
 
-    def logits(
-        self, before: list[int], new: Sequence[int], progress: PromptProgress | None = None
-    ) -> np.ndarray:
-        """The float32 logits after `before + new`, which are in range and fit the context.
+    def new_state(self) -> State: ...
 
-        `new` is not empty. A sequence passes the same `before` each time, and appends `new` to it
-        after each success. `progress` hears first of 0 done; what its total leaves out was reused.
-        """
+    def admits(self, tokens: list[int], running: Sequence[tuple[Any, int]]) -> bool:
+        """Whether a sequence may join these, each given with the length that it is bound for."""
 
-    def begin_answer(self, tokens: list[int]) -> None:
-        """The next call, with this `before`, brings a prompt whose end may later be rewritten."""
+    def most_rows(self) -> int:
+        """For the next pass, as memory stands."""
 
-    def end_answer(self, tokens: list[int]) -> None:
-        """Nobody waits for more of this `before`, so slow housekeeping may be done now."""
+    def start(self, rows: Sequence[Rows]) -> Forward | None:
+        """None if there is no memory for it."""
+
+    def forget(self) -> None:
+        """Drop all that is kept for reuse."""
+
+    def tidy(self) -> None:
+        """Between passes, and now and then when there are none."""
+
+
+def not_finite(checkpoint: Checkpoint, where: str = "") -> CheckpointError:
+    return CheckpointError(
+        f"{checkpoint.name} gave values that are not finite{where}. "
+        "Its weights are probably damaged: download it again."
+    )

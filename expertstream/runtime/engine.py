@@ -1,170 +1,135 @@
-"""A whole model: tokens in, logits out."""
+"""Our own `Backend`: a whole model, which computes rows from any number of sequences."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from expertstream.checkpoint import Checkpoint, find_towers
-from expertstream.errors import CheckpointError, InputError
+from expertstream.kernels.attention import PAGE
 from expertstream.models.architectures import build_decoder, expert_activation
-from expertstream.models.forward import ALL_FINITE, Pass
-from expertstream.runtime.backend import PromptProgress
-from expertstream.runtime.plan import Needs
-from expertstream.runtime.runtime import Runtime
+from expertstream.runtime.backend import Rows
+from expertstream.runtime.forward import NativeForward
+from expertstream.runtime.plan import LEAST_BATCH, SAMPLE_BATCH, Needs
+from expertstream.runtime.recordings import (
+    ALWAYS,
+    HEAD_SIZES,
+    Key,
+    Recording,
+    Recordings,
+    size_for,
+    sizes_up_to,
+)
+from expertstream.runtime.runner import Runner
 from expertstream.settings import Settings
+from expertstream.state.cache import Cache, sequence_bytes
 from expertstream.state.disk import DiskPrefixes, root_key
 from expertstream.state.files import Folder
-from expertstream.state.prefixes import Prefixes
-from expertstream.state.snapshots import snapshot_bytes
+from expertstream.state.sequence import SequenceState
 from expertstream.text import tokenizer_memory_estimate
+
+MOST_SEQUENCES = 128  # unless the knob says otherwise
+KV_SHARE = {"streamed": 1 / 2, "grouped": 7 / 8}  # of the shared memory, for sequences that join
 
 
 class Engine:
-    """Our own `Backend`. Of the tokens that it is asked about, it computes those its cache lacks.
-
-    A result does not depend on how its tokens were batched, so what is reused never shows.
-    """
+    cache: Cache
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         """Lay the model out from its headers. It cannot run until `load`."""
         self.checkpoint, towers = checkpoint, find_towers(checkpoint)
         self.decoder = build_decoder(checkpoint, towers)
         self.vocabulary_size, self.context = self.decoder.vocabulary_size, 0
-        source = self.decoder.source
-        self.cache, self._weights = source.cache, source.weights
-        self.runtime = Runtime(towers, expert_activation(checkpoint), settings, checkpoint.files)
-        self.runtime.resources.callback(self.cache.close)
-        self.runtime.resources.callback(self._weights.close)
-        self._current: list[int] | None = None  # the sequence that the cache is set up for
-        self._answer: list[int] | None = None  # the sequence whose prompt comes next
-        self._computing = False
-        self._one_token: dict[bool, Pass] = {}  # by whether it looks ahead
+        self.parallel = settings.parallel or MOST_SEQUENCES
+        self.layout, self._weights = self.decoder.source.cache, self.decoder.source.weights
+        self.runner = Runner(checkpoint, towers, expert_activation(checkpoint), settings)
+        self.runner.resources.callback(self._weights.close)
+        self.recordings = Recordings(self.decoder, self.runner.processor, self.runner.path)
+        self._last: tuple[Key, ...] = ()  # the tapes of the latest pass
 
     def needs(self) -> Needs:
         """Rehearsing also compiles every kernel, before the process's own memory is measured."""
-
-        @functools.cache
-        def scratch_bytes(batch: int) -> int:
-            self.cache.allocate(batch, batch, writable=False)
-            rehearsal = self._record(batch, looks_ahead=batch == 1)
-            rehearsal.erase()
-            return rehearsal.scratch_bytes
-
         for type in self._weights.types:
-            self.runtime.processor.native.format(type)
-        scratch_bytes(1)
+            self.runner.processor.native.format(type)
+        recordings, layout = self.recordings, self.layout
+        always = sum(map(recordings.scratch_bytes, ALWAYS))
+        if layout.recurrent:
+            recordings.scratch_bytes(Key(LEAST_BATCH, tentative=True))
         return Needs(
             self.decoder.source.towers,
             self.decoder.source.top_k,
-            lambda batch: max(scratch_bytes(1), scratch_bytes(batch)),
+            lambda batch: always + (recordings.scratch_bytes(Key(batch)) if batch > 1 else 0),
             self._weights.nbytes,
             tokenizer_memory_estimate(self.checkpoint),
-            self._cache_bytes,
+            lambda context, batch: sequence_bytes(layout, context, batch),
             self.decoder.trained_context,
         )
 
-    def _cache_bytes(self, context: int, batch: int) -> int:
-        snapshots = snapshot_bytes(self.cache, context, self.runtime.settings.snapshots)
-        return self.cache.nbytes(context, batch) + snapshots
-
     def load(self) -> None:
-        self.runtime.open(self.needs())
-        self.context = self.runtime.plan.context
-        self.cache.allocate(self.context, self.runtime.plan.batch)
-        self._prefixes = self._open_prefixes()
-        self.runtime.resources.callback(self._prefixes.close)
-        self._weights.load(self.runtime.processor.native)
-        for looks_ahead in (False, True) if self.runtime.store else (False,):
-            self._one_token[looks_ahead] = self._record(1, looks_ahead)
-
-    def _open_prefixes(self) -> Prefixes:
-        runtime, settings, disk = self.runtime, self.runtime.settings, None
+        runner, settings, disk = self.runner, self.runner.settings, None
+        runner.open(self.needs())
+        self.context, self.recordings.path = runner.plan.context, runner.path
+        runner.resources.callback(self.recordings.close)
         if settings.prefix_dir:
-            root = root_key(self.checkpoint, runtime.processor.native.isa.name)
+            root = root_key(self.checkpoint, runner.processor.native.isa.name)
             disk = DiskPrefixes(
-                Folder(settings.prefix_dir, settings.prefix_bytes), root, self.cache
+                Folder(settings.prefix_dir, settings.prefix_bytes), root, self.layout
             )
-        return Prefixes(self.cache, self.context, runtime.plan.batch, settings.snapshots, disk)
+        self._room = runner.ledger.spare
+        self.cache = Cache(
+            self.layout, runner.ledger, self._room, self.context, settings.snapshots, disk
+        )
+        runner.resources.callback(self.cache.close)
+        self._weights.load(runner.processor.native)
+        for key in ALWAYS:
+            self.recordings.get(key)
 
-    def _record(self, tokens: int, looks_ahead: bool = False) -> Pass:
-        runtime = self.runtime
-        empty = Pass(runtime.processor, runtime.scratch, tokens, runtime.path, looks_ahead)
-        return self.decoder.record(empty)
+    def new_state(self) -> SequenceState:
+        return SequenceState(self.cache)
 
-    def logits(
-        self, before: list[int], new: Sequence[int], progress: PromptProgress | None = None
-    ) -> np.ndarray:
-        """The logits after `before + new`. Ids are in range, and `new` is not empty."""
-        with self.runtime:
-            if self._computing:
-                raise InputError("a progress function cannot use the model that called it")
-            try:
-                self._computing = True
-                return self._compute(before, list(new), progress)
-            finally:
-                self._computing = False
+    def admits(self, tokens: list[int], running: Sequence[tuple[SequenceState, int]]) -> bool:
+        """All but the longest may have a share of what it leaves, so that slots keep the rest."""
+        size = self.layout.bytes_for
+        coming = sum(size(goal + PAGE) - size(len(state.tokens)) for state, goal in running)
+        coming += size(len(tokens) + PAGE) - self.cache.in_use(tokens)
+        longest = size(max([len(tokens), *(goal for _, goal in running)]) + PAGE)
+        others = self.cache.running_bytes() + coming - longest
+        return others <= KV_SHARE[self.runner.plan.path] * (self._room - longest)
 
-    def _compute(
-        self, before: list[int], new: list[int], progress: PromptProgress | None
-    ) -> np.ndarray:
-        prefixes = self._prefixes
-        current, self._current = self._current, None  # after a failure, everybody resumes afresh
-        if before is not current or len(before) != len(prefixes.held):
-            tokens = before + new
-            prefixes.resume(tokens, answering=before is self._answer)
-            new = tokens[len(prefixes.held) :]
-        if progress:
-            progress(0, len(new))
-        done = 0
-        for batch in prefixes.batches(new):
-            report = progress and functools.partial(_report, progress, done, batch, new)
-            with prefixes.writing(batch) as start:
-                logits = self._run(batch, start, len(new) > 1, report)
-            done += len(batch)
-        self._current = before
-        return logits
+    def most_rows(self) -> int:
+        """A pass takes half of what can be lent, or all of it rather than be very short."""
+        batch, spare = self.runner.plan.batch, self.runner.ledger.spare + self.cache.idle_bytes()
+        spare += self.recordings.resting_bytes()
+        per_row = (self.layout.page_bytes + self.layout.window_page_bytes) // PAGE
+        for size in reversed(sizes_up_to(batch)):
+            needed = self.recordings.scratch_bytes(Key(size)) + size * per_row
+            if size <= LEAST_BATCH or needed <= (spare if size <= SAMPLE_BATCH else spare / 2):
+                break
+        return size
 
-    def begin_answer(self, tokens: list[int]) -> None:
-        self._answer = tokens
+    def start(self, rows: Sequence[Rows]) -> NativeForward | None:
+        size = size_for(sum(len(each.tokens) for each in rows), self.runner.plan.batch)
+        tentative = bool(self.layout.recurrent) and any(each.drafts for each in rows)
+        key = Key(size, tentative=tentative)
+        if key not in self._last:
+            self._rest(key)
+        if not (body := self.recordings.take(key, self.cache.take_bytes)):
+            return None
+        return NativeForward(self.checkpoint, self.runner, rows, body, self._take_head)
 
-    def end_answer(self, tokens: list[int]) -> None:
-        if self.runtime.settings.prefix_dir:
-            with contextlib.suppress(InputError), self.runtime:  # it may be closed by now
-                cancelled = not tokens and tokens is self._answer
-                if not self._computing:
-                    self._current = None
-                    self._prefixes.keep(self._prefixes.held if cancelled else tokens)
+    def _take_head(self, rows: int) -> Recording:
+        most = next((size for size in HEAD_SIZES if size >= rows), HEAD_SIZES[-1])
+        keys = [Key(size, head=True) for size in reversed(HEAD_SIZES) if size <= most]
+        if keys[0] not in self._last:
+            self._rest(*self._last[:1], keys[0])
+        return next(filter(None, (self.recordings.take(k, self.runner.ledger.take) for k in keys)))
 
-    def _run(
-        self, tokens: list[int], start: int, prompt: bool, report: Callable[[float], object] | None
-    ) -> np.ndarray:
-        used: list[Pass] = []
+    def _rest(self, *spare: Key) -> None:
+        self._last = spare
+        self.runner.ledger.give(self.recordings.rest(spare))
 
-        def choose() -> Pass:
-            if len(tokens) == 1:
-                p = self._one_token[self.runtime.path.looks_ahead]
-            else:
-                p = self._record(len(tokens))
-            p.ids[:], p.start[0], p.first_non_finite[0] = tokens, start, ALL_FINITE
-            used.append(p)
-            return p
+    def forget(self) -> None:
+        self.cache.forget()
+        self._rest()
 
-        self.runtime.run(choose, prompt, report)
-        p = used[0]
-        if len(tokens) > 1:
-            p.erase()
-        if (layer := p.first_non_finite[0]) != ALL_FINITE:
-            place = f"layer {layer}" if layer < len(self.decoder.layers) else "the output layer"
-            raise CheckpointError(
-                f"{self.checkpoint.name} gave values that are not finite, first in {place}. "
-                "Its weights are probably damaged: download it again."
-            )
-        return p.logits.copy()
-
-
-def _report(
-    progress: PromptProgress, done: int, batch: Sequence[int], new: Sequence[int], share: float
-) -> None:
-    progress(done + int(share * len(batch)), len(new))
+    def tidy(self) -> None:
+        self._rest(*self._last)
+        self.cache.tidy()
+        self.runner.ledger.settle()

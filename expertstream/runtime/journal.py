@@ -1,25 +1,33 @@
 """What a runtime writes down about its routing: the trace, and the profile."""
 
-import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from expertstream.checkpoint import LayerTowers, tower_files
+from expertstream.checkpoint import Checkpoint, tower_files
 from expertstream.compute.jit import F64x2, I32x2, I64x1, kernel
 from expertstream.compute.tape import Tape
 from expertstream.errors import InputError
+from expertstream.moe.path import Segment, rows_seen
 from expertstream.notices import warn
-from expertstream.routing.profile import Profile, ProfileError, read_profile, write_profile
+from expertstream.routing.profile import (
+    Profile,
+    ProfileError,
+    read_profile,
+    version_1_identity,
+    write_profile,
+)
 from expertstream.routing.trace_format import TraceWriter
 from expertstream.runtime.plan import Needs, Plan
 from expertstream.settings import Settings, variable
+from expertstream.store.layout import Layout
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.store import Store
 from expertstream.store.table import new_routing_counts
 
-_SAMPLE_BYTES = 4096
 _JOTTED_K = 64
+_REMEMBERED_REQUESTS = 4096
 
 
 @kernel
@@ -39,27 +47,30 @@ def _jot(layer: int, ids: I32x2, rows: I32x2, count: I64x1) -> int:
 class Journal:
     """Making one checks the profile, so that a wrong one is refused before memory is reserved."""
 
-    def __init__(self, needs: Needs, settings: Settings) -> None:
-        self._needs, self._settings = needs, settings
+    def __init__(self, checkpoint: Checkpoint, needs: Needs, settings: Settings) -> None:
+        self._checkpoint, self._needs, self._settings = checkpoint, needs, settings
         self._index = {number: index for index, number in enumerate(needs.layers)}
         self._name = _model_name(tower_files(needs.layers)[0].path)
         self._counts = new_routing_counts(len(needs.layers), needs.experts)
         self._profile: Profile | None = None
         self._store: Store | None = None
         self._writer: TraceWriter | None = None
-        self._end, self._last_layer = 0, len(needs.layers)  # the position after this batch
-        self._prompt, self._may_continue = True, False
+        self._segments: Sequence[Segment] = ()
+        self._numbers: dict[int, int] = {}  # in the trace, of the requests seen lately
+        self._requests = 0
         self._decode = np.zeros(3)  # nanoseconds in all, those spent waiting, and bytes read
         self._jotted = np.zeros((len(needs.layers), 2 + _JOTTED_K), np.int32)
         self._jots = np.zeros(1, np.int64)
-        self._decoded = 0  # batches: one per layer and token
-        self._before, self._fixed_bytes, self._digest = (0, 0), 0, ""
+        self._decoded = 0  # rows: one per layer and token
+        self._before, self._fixed_bytes = (0, 0), 0
         if path := settings.profile:
-            self._identity()  # now, while the files are surely open
+            identity = checkpoint.identity  # now, while the files are surely open
             if path.exists():
                 self._profile = read_profile(path)
                 shape = self._counts.uses.shape
-                self._profile.require_match(path, self._name, shape, self._identity())
+                if self._profile.version == 1:
+                    identity = version_1_identity(list(needs.layers.values()))
+                self._profile.require_match(path, self._name, shape, identity)
             elif not path.parent.is_dir():
                 raise ProfileError(f"cannot write the profile {path}: its folder does not exist")
 
@@ -69,52 +80,65 @@ class Journal:
 
     def open(self, plan: Plan, store: Store | None) -> bool:
         """Returns whether the path must call `listen`. A store counts for the profile by itself."""
-        self._store, self._fixed_bytes = store, plan.fixed_bytes
+        self._store = store
+        self._fixed_bytes = plan.process_bytes + plan.dense_bytes + plan.held_bytes
         if store:
             self._counts = store.table.routing_counts
         if path := self._settings.trace:
             shape = self._needs.experts, self._needs.slice_bytes
             policy = PolicyOptions.of(self._settings)
             self._writer = TraceWriter(path, self._name, *shape, policy, bool(self._profile))
-            self.resized()
+            if store:
+                self.resized(store.table.layout, False)
         listens = bool(self._writer or (self._settings.profile and not store))
         if listens:
             _jot.bind(0, self._jotted, self._jotted, self._jots)  # compiles now, not in a request
         return listens
 
-    def resized(self) -> None:
-        if self._writer and self._store:
-            self._writer.layout(self._store.table.layout)
+    def resized(self, layout: Layout, lent: bool) -> None:
+        if self._writer:
+            self._writer.layout(layout, lent)
 
     def begin_request(self) -> None:
-        self._end, self._last_layer, self._may_continue = 0, len(self._index), True
-        if self._writer:
-            self._summarise(self._writer)
-            self._writer.request()
+        """Whatever runs next is part of a new request."""
+        self._numbers.clear()
 
-    def begin_pass(self, prompt: bool) -> None:
+    def begin_pass(self, segments: Sequence[Segment]) -> None:
         self._jots[0] = 0  # what a failed pass left
-        if prompt and not self._may_continue:  # nobody said so, but a prompt after decoding is one
-            self.begin_request()
-        self._prompt = self._may_continue = prompt
-        if self._writer and self._store:
-            self._before = self._store.waited_ns, self._store.table.counters.bytes
+        self._segments = segments
+        if self._writer:
+            if self._requests and any(s.request not in self._numbers for s in segments):
+                self._summarise(self._writer)
+            for segment in segments:
+                self._number(segment.request)
+            if self._store:
+                self._before = self._store.waited_ns, self._store.table.counters.bytes
+
+    def _number(self, request: int) -> None:
+        known = request in self._numbers
+        self._numbers[request] = self._numbers.pop(request, self._requests)
+        self._requests += not known
+        if len(self._numbers) > _REMEMBERED_REQUESTS:
+            del self._numbers[next(iter(self._numbers))]
 
     def end_pass(self, nanoseconds: int) -> None:
         self._write_jotted()
-        if self._writer and not self._prompt:
+        if not self._writer:
+            return
+        self._writer.flush()  # so a killed run loses one pass at most
+        if not any(segment.prompt for segment in self._segments):
             self._decode[0] += nanoseconds
             if store := self._store:
                 self._decode[1] += store.waited_ns - self._before[0]
                 self._decode[2] += store.table.counters.bytes - self._before[1]
 
     def listen(self, tape: Tape, number: int, ids: I32x2) -> None:
-        """Add a step to the tape that brings a layer's routing here."""
-        layer = self._index[number]
+        """Add an op to the tape that brings a layer's routing here."""
+        layer, live = self._index[number], tape.live
 
         def write() -> None:
             self._write_jotted()
-            self._write(layer, ids)
+            self._write(layer, ids[: live[0]])
 
         if len(ids) == 1 and ids.size <= _JOTTED_K:
             tape.add(_jot.bind(layer, ids, self._jotted, self._jots))
@@ -128,16 +152,24 @@ class Journal:
                 self._write(layer, self._jotted[row : row + 1, 2 : 2 + k])
 
     def _write(self, layer: int, ids: I32x2) -> None:
-        tokens, store = len(ids), self._store
+        tokens, store, segments = len(ids), self._store, self._segments
         if self._writer:
             wave, depth = (ids.shape[1], 1) if store else (0, 0)
             if store and tokens > 1:
                 wave, depth = store.table.plan_waves(layer, self._settings.overlap)
-            # Counted from the end, since a prompt's last layer sees only its last token.
-            self._end += tokens if layer <= self._last_layer else 0
-            self._last_layer = layer
-            self._writer.batch(layer, ids, self._prompt, max(0, self._end - tokens), wave, depth)
-            self._decoded += not self._prompt
+            first = 0
+            for segment, rows in zip(segments, rows_seen(segments, tokens), strict=True):
+                if rows:
+                    own, position = (
+                        ids[first : first + rows],
+                        segment.position + segment.rows - rows,
+                    )
+                    request = self._numbers[segment.request]
+                    self._writer.batch(
+                        layer, own, segment.prompt, position, wave, depth, request, first > 0
+                    )
+                    first += rows
+            self._decoded += 0 if any(segment.prompt for segment in segments) else tokens
         if self._settings.profile and not store:
             self._counts.uses[layer] += np.bincount(ids.ravel(), minlength=self._needs.experts)
             self._counts.tokens[layer] += tokens
@@ -152,7 +184,9 @@ class Journal:
             read_profile(path)  # never replace a file of another kind
         blank = Profile(self._name, "", 0.0, np.zeros(self._counts.uses.shape))
         learned = (self._profile or blank).updated(*self._counts)
-        write_profile(path, Profile(self._name, self._identity(), learned.tokens, learned.rates))
+        write_profile(
+            path, Profile(self._name, self._checkpoint.identity, learned.tokens, learned.rates)
+        )
 
     def close(self) -> None:
         if self._writer:
@@ -174,20 +208,6 @@ class Journal:
             disk_bytes_per_s=read / waited_ns * 1e9 if read and waited_ns else None,
         )
 
-    def _identity(self) -> str:
-        self._digest = self._digest or _sample_weights(list(self._needs.layers.values()))
-        return self._digest
-
 
 def _model_name(path: Path) -> str:
     return path.name if path.suffix != ".safetensors" else f"{path.parent.name}/{path.name}"
-
-
-def _sample_weights(layers: list[LayerTowers]) -> str:
-    """A digest that survives renaming and copying, and tells a fine-tune from its base."""
-    digest = hashlib.sha256()
-    for layer in (layers[0], layers[len(layers) // 2], layers[-1]):
-        for tower in layer.towers:
-            file, offset = tower.places[-1]
-            digest.update(file.read(offset, min(tower.slice_bytes, _SAMPLE_BYTES)))
-    return digest.hexdigest()[:32]

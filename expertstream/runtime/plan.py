@@ -1,23 +1,36 @@
-"""The memory plan: dense weights first, then KV cache and scratch, and slots get the rest."""
+"""The memory plan, as a pure function of the model's needs, the settings and the machine.
 
+The process and the dense weights come first. The rest is shared: the ledger gives the KV cache and
+scratch what they use, and slots what is left. The plan makes sure that one full context fits.
+"""
+
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from expertstream.checkpoint import LayerTowers
 from expertstream.errors import BudgetError
-from expertstream.platform import system
 from expertstream.platform.memory import HUGE_PAGE, round_up
 from expertstream.settings import Settings, format_size, variable
 from expertstream.store.arena import arena_bytes, footprint
 from expertstream.store.disks import ThreadDisk
 from expertstream.store.layout import Layout, fit_layout, uniform_layout
 
-DEFAULT_CONTEXT, LEAST_CONTEXT = 16384, 256
+USUAL_CONTEXT, LEAST_CONTEXT = 16384, 256
 LEAST_HEADROOM = 256 << 20
 GROWTH = 32 << 20  # for the interpreter: recorded passes, sampling, a request's text
 # Streamed, each pass over a prompt reads most experts again. Grouped, more tokens gain little.
 LARGEST_BATCH = {"streamed": 4096, "grouped": 1024}
 LEAST_BATCH, SAMPLE_BATCH = 16, 256
+_SPARE_IN_ADVICE = 8 << 20
+
+
+class Machine(NamedTuple):
+    resident: int  # the process's memory that we answer for
+    available: int
+    promised: int = 0  # what other open models have reserved, and may not have touched yet
 
 
 @dataclass(frozen=True)
@@ -29,14 +42,17 @@ class Needs:
     scratch_bytes: Callable[[int], int]  # for a batch
     dense_bytes: int = 0
     text_bytes: int = 0  # the tokenizer
-    cache_bytes: Callable[[int, int], int] = lambda context, batch: 0
+    cache_bytes: Callable[[int, int], int] = lambda context, batch: 0  # for one sequence
     trained_context: int | None = None  # None for a guest, which has no context
+    # A host's use of these cannot be seen, so they are set aside whole.
+    fixed_scratch: bool = False
+    fixed_cache: bool = False
 
-    @property
+    @cached_property
     def slice_bytes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(tuple(t.slice_bytes for t in layer.towers) for layer in self.layers.values())
 
-    @property
+    @cached_property
     def experts(self) -> int:
         return max(layer.experts for layer in self.layers.values())
 
@@ -50,13 +66,15 @@ class Needs:
 class Plan:
     budget: int
     context: int
-    batch: int
+    batch: int  # the most rows in a pass, while memory allows
     process_bytes: int  # the interpreter, its libraries and the tokenizer, with room to grow
     dense_bytes: int
-    cache_bytes: int
-    scratch_bytes: int
+    cache_bytes: int  # one sequence that fills the context
+    scratch_bytes: int  # and the least that its passes then get
+    held_bytes: int  # what those two take from the start
     mapped_bytes: int  # pages of the towers that can be in use at once
-    layout: Layout | None = None  # None on the grouped path
+    layout: Layout | None = None  # at the start; None on the grouped path
+    least_store_bytes: int = 0  # never lent
     notices: tuple[str, ...] = ()
 
     @property
@@ -64,13 +82,14 @@ class Plan:
         return "streamed" if self.layout else "grouped"
 
     @property
-    def fixed_bytes(self) -> int:
-        return self.process_bytes + self.dense_bytes + self.cache_bytes + self.scratch_bytes
+    def shared_bytes(self) -> int:
+        """For the KV cache, scratch and slots."""
+        return self.budget - self.process_bytes - self.dense_bytes - self.mapped_bytes
 
     @property
-    def total_bytes(self) -> int:
-        slots = arena_bytes(self.layout) if self.layout else 0
-        return self.fixed_bytes + self.mapped_bytes + slots
+    def spare_bytes(self) -> int:
+        """What a full context leaves, beyond the least store. Below zero, it does not fit."""
+        return self.shared_bytes - self.cache_bytes - self.scratch_bytes - self.least_store_bytes
 
 
 def headroom(available: int) -> int:
@@ -78,102 +97,139 @@ def headroom(available: int) -> int:
     return max(available // 10, LEAST_HEADROOM)
 
 
-def make_plan(needs: Needs, settings: Settings, promised: int = 0, host_bytes: int = 0) -> Plan:
-    """`promised` is what other open models have reserved and may not have touched yet.
-
-    `host_bytes` is what the process took before we came, which a guest does not answer for.
-    """
-    guest = needs.trained_context is None
-    resident = max(0, system.resident_bytes() - (host_bytes if guest else 0))
-    budget = settings.memory
+def make_plan(needs: Needs, settings: Settings, machine: Machine) -> Plan:
+    guest, budget = needs.trained_context is None, settings.memory
     if budget is None:
-        available = system.available_memory() + resident
-        budget = max(0, available - headroom(available) - promised) // (2 if guest else 1)
-    context, notices = _context(needs, settings, budget)
-    process_bytes = resident + (GROWTH // 4 if guest else GROWTH) + needs.text_bytes
-    per_token = needs.scratch_bytes(SAMPLE_BATCH) / SAMPLE_BATCH
-
-    def without_experts(path: str) -> Plan:
-        spare = budget - process_bytes - needs.dense_bytes - needs.cache_bytes(context, 1)
-        affordable = int(spare / 8 / per_token) // LEAST_BATCH * LEAST_BATCH
-        batch = settings.batch or max(LEAST_BATCH, min(affordable, LARGEST_BATCH[path]))
-        batch = min(batch, context or batch)
-        cache, scratch = needs.cache_bytes(context, batch), needs.scratch_bytes(batch)
-        sizes = process_bytes, needs.dense_bytes, cache, round_up(scratch, HUGE_PAGE)
-        return Plan(budget, context, batch, *sizes, needs.tower_bytes, notices=notices)
-
-    if settings.stream is False:
-        return without_experts("grouped")
+        available = machine.available + machine.resident
+        budget = max(0, available - headroom(available) - machine.promised) // (2 if guest else 1)
+    growth = GROWTH // 4 if guest else GROWTH
+    process_bytes = machine.resident + growth + needs.text_bytes + settings.reserve
+    bare = Plan(budget, 0, 0, process_bytes, needs.dense_bytes, 0, 0, 0, needs.tower_bytes)
+    usual = _usual_context(needs, settings, budget)
+    grouped = _with_context(bare, needs, settings, usual, "grouped")
     may_group = not (settings.stream or settings.slots or settings.slot_bytes)
-    if may_group and needs.tower_bytes < budget:
-        grouped = without_experts("grouped")
-        if grouped.total_bytes <= budget:
-            return grouped
-    return with_store(without_experts("streamed"), needs, settings)
+    if grouped.spare_bytes >= 0 and (may_group or settings.stream is False):
+        return _longest(grouped, needs, settings, "grouped", margin=0)
+    if settings.stream is False:  # the towers do not fit, and are left to the page cache
+        wanted = grouped.cache_bytes + round_up(needs.scratch_bytes(grouped.batch), HUGE_PAGE)
+        mapped = max(0, budget - process_bytes - needs.dense_bytes - wanted)
+        enough = max(budget, process_bytes + needs.dense_bytes + wanted)
+        return _noted(replace(grouped, budget=enough, mapped_bytes=mapped), needs, settings)
+
+    least = least_layout(needs, settings)
+    mapped = mapped_bytes(least, needs, settings)
+    bare = replace(bare, mapped_bytes=mapped, layout=least, least_store_bytes=arena_bytes(least))
+    shortest = usual if settings.context or needs.fixed_cache else min(usual, LEAST_CONTEXT)
+    plan = _with_context(bare, needs, settings, shortest, "streamed")
+    if plan.spare_bytes < 0:
+        raise _too_small(plan, needs, settings)
+    # With room for a second step, a prompt's reads still overlap its computing.
+    plan = _longest(plan, needs, settings, "streamed", _one_step_bytes(needs))
+    if settings.slots:
+        return plan
+    return replace(plan, layout=layout_within(plan.shared_bytes - plan.held_bytes, needs, settings))
 
 
-def _context(needs: Needs, settings: Settings, budget: int) -> tuple[int, tuple[str, ...]]:
+def _usual_context(needs: Needs, settings: Settings, budget: int) -> int:
+    """The context that was asked for; else one that most work needs, in a fifth of the budget."""
     if needs.trained_context is None:
-        return 0, ()
-    if settings.context and settings.context > needs.trained_context:
-        return needs.trained_context, (
-            f"context is the model's own {needs.trained_context} tokens",
-        )
-    wanted = context = min(settings.context or DEFAULT_CONTEXT, needs.trained_context)
+        return 0
+    context = min(settings.context or USUAL_CONTEXT, needs.trained_context)
     while not settings.context and context > LEAST_CONTEXT:
         if needs.cache_bytes(context, 1) <= budget // 5:
             break
         context = (context - 1) // LEAST_CONTEXT * LEAST_CONTEXT
-    lowered = (
-        f"context lowered to {context} tokens to suit the budget; {variable('context')} sets it"
+    return context
+
+
+def _with_context(plan: Plan, needs: Needs, settings: Settings, context: int, path: str) -> Plan:
+    per_token = needs.scratch_bytes(SAMPLE_BATCH) / SAMPLE_BATCH
+
+    def rows_in(nbytes: float) -> int:
+        affordable = int(nbytes / per_token) // LEAST_BATCH * LEAST_BATCH
+        return max(LEAST_BATCH, min(affordable, LARGEST_BATCH[path]))
+
+    room = plan.budget - plan.process_bytes - plan.dense_bytes
+    beside_cache = rows_in((room - needs.cache_bytes(context, 1)) / 8)
+    if needs.fixed_scratch:
+        batch = least = min(settings.batch or beside_cache, context or 2**40)
+    else:
+        batch = settings.batch or rows_in(room / 4)
+        least = min(batch, beside_cache, SAMPLE_BATCH, context)
+    cache, scratch = (
+        needs.cache_bytes(context, least),
+        round_up(needs.scratch_bytes(least), HUGE_PAGE),
     )
-    return context, (lowered,) if context < wanted else ()
+    held = scratch if needs.fixed_scratch else round_up(needs.scratch_bytes(1), HUGE_PAGE)
+    held += cache if needs.fixed_cache else 0
+    return replace(
+        plan,
+        context=context,
+        batch=batch,
+        cache_bytes=cache,
+        scratch_bytes=scratch,
+        held_bytes=held,
+    )
 
 
-def with_store(plan: Plan, needs: Needs, settings: Settings, most: int | None = None) -> Plan:
-    """The plan with the slots that the settings ask for, or as many as `most` bytes hold.
+def _longest(plan: Plan, needs: Needs, settings: Settings, path: str, margin: int) -> Plan:
+    """Unless a context was asked for: the model's own, or the most that one sequence can have."""
+    if needs.trained_context and not (settings.context or needs.fixed_cache):
+        trained, room = needs.trained_context, plan.cache_bytes + plan.spare_bytes - margin
+        steps = range(plan.context, trained + LEAST_CONTEXT, LEAST_CONTEXT)
 
-    Without `most`, they take all that is left of the budget.
-    """
+        def cache_bytes(context: int) -> int:
+            return needs.cache_bytes(min(context, trained), min(plan.batch, SAMPLE_BATCH))
+
+        if fitting := bisect_right(steps, room, key=cache_bytes):
+            context = min(steps[fitting - 1], trained)
+            plan = replace(plan, context=context, cache_bytes=cache_bytes(context))
+    return _noted(plan, needs, settings)
+
+
+def _noted(plan: Plan, needs: Needs, settings: Settings) -> Plan:
+    trained, notices = needs.trained_context or 0, []
+    if trained and settings.context and settings.context > trained:
+        notices.append(f"context is the model's own {trained} tokens")
+    elif not settings.context and plan.context < min(trained, USUAL_CONTEXT):
+        notices.append(
+            f"context lowered to {plan.context} tokens to suit the budget; "
+            f"{variable('context')} sets it"
+        )
+    return replace(plan, notices=tuple(notices))
+
+
+def layout_within(nbytes: int, needs: Needs, settings: Settings) -> Layout:
+    """The most slots that so many bytes hold."""
     sizes = needs.slice_bytes
-    largest = max(map(max, sizes))
-
-    def having(slots: int | None, room: int) -> Plan:
-        if settings.slots or settings.slot_bytes:
-            size = settings.slot_bytes or largest
-            every_slice = needs.experts * sum(map(len, sizes))
-            slots = slots or max(1, min(room // footprint(size), every_slice))
-            layout = uniform_layout(needs.experts, sizes, slots, size)
-        else:
-            layout = fit_layout(needs.experts, sizes, room, needs.top_k, overhead=footprint)
-        return replace(plan, layout=layout, mapped_bytes=_mapped_bytes(layout, needs, settings))
-
-    room = plan.budget - plan.fixed_bytes
-    if most and most > room and not settings.slots:
-        raise BudgetError(
-            f"a store of {format_size(most)} exceeds the budget of {format_size(plan.budget)}, "
-            f"which leaves it {format_size(room)}."
-        )
-    result = having(settings.slots, most or room)
-    if result.total_bytes > plan.budget:
-        result = having(settings.slots, room - result.mapped_bytes)
-    if most and result.layout and not result.layout.slots:
-        raise BudgetError(f"a store of {format_size(most)} is too small to hold any slot.")
-    if result.total_bytes <= plan.budget and result.layout and result.layout.slots:
-        return result
-    one_step = needs.top_k * max(sum(map(footprint, layer)) for layer in sizes)
-    least = having(needs.top_k * max(map(len, sizes)), 2 * one_step)
-    if settings.slots and least.total_bytes <= plan.budget:
-        holds = (room - least.mapped_bytes) // footprint(settings.slot_bytes or largest)
-        raise BudgetError(
-            f"{settings.slots} slots need {format_size(result.total_bytes)} in all, but the budget "
-            f"is {format_size(plan.budget)}. Set {variable('slots')} to {holds} or to nothing, or "
-            f"raise {variable('memory')}."
-        )
-    raise _too_small(least)
+    if not (settings.slots or settings.slot_bytes):
+        return fit_layout(needs.experts, sizes, nbytes, needs.top_k, overhead=footprint)
+    size, every_slice = _slot_bytes(needs, settings), needs.experts * sum(map(len, sizes))
+    slots = max(1, min(nbytes // footprint(size), every_slice))
+    return uniform_layout(needs.experts, sizes, slots, size)
 
 
-def _mapped_bytes(layout: Layout, needs: Needs, settings: Settings) -> int:
+def least_layout(needs: Needs, settings: Settings) -> Layout:
+    """The slots that were asked for; else those of one decoded token's step."""
+    sizes = needs.slice_bytes
+    if not (settings.slots or settings.slot_bytes):
+        return layout_within(_one_step_bytes(needs), needs, settings)
+    slots = settings.slots or needs.top_k * max(map(len, sizes))
+    return uniform_layout(needs.experts, sizes, slots, _slot_bytes(needs, settings))
+
+
+def _slot_bytes(needs: Needs, settings: Settings) -> int:
+    return settings.slot_bytes or max(map(max, needs.slice_bytes))
+
+
+def _one_step_bytes(needs: Needs) -> int:
+    """Each size of slice has its own pool, which must serve the layer that has most of them."""
+    layers = needs.slice_bytes
+    sizes = {size for layer in layers for size in layer}
+    return needs.top_k * sum(footprint(n) * max(row.count(n) for row in layers) for n in sizes)
+
+
+def mapped_bytes(layout: Layout, needs: Needs, settings: Settings) -> int:
     """A fault maps the huge page around it, so a mapped slice can take two more than its size."""
     per_slice = round_up(max(map(max, layout.slice_bytes)), HUGE_PAGE) + HUGE_PAGE
     copying = ThreadDisk.THREADS * per_slice if settings.io == "mmap" else 0
@@ -185,19 +241,33 @@ def _mapped_bytes(layout: Layout, needs: Needs, settings: Settings) -> int:
     return copying + exhausted * per_slice
 
 
-def _too_small(least: Plan) -> BudgetError:
+def _too_small(plan: Plan, needs: Needs, settings: Settings) -> BudgetError:
+    total = plan.budget - plan.spare_bytes
+    others = total - plan.least_store_bytes - plan.mapped_bytes
+    least = least_layout(
+        needs, replace(settings, slots=None, slot_bytes=_slot_bytes(needs, settings))
+    )
+    mapped = mapped_bytes(least, needs, settings)
+    one_step = arena_bytes(least) + mapped
+    if settings.slots and others + one_step <= plan.budget:
+        holds = (plan.budget - others - mapped) // footprint(least.slot_bytes)
+        return BudgetError(
+            f"{settings.slots} slots need {format_size(total)} in all, but the budget "
+            f"is {format_size(plan.budget)}. Set {variable('slots')} to {holds} or to nothing, or "
+            f"raise {variable('memory')}."
+        )
     parts = {
-        "the process": least.process_bytes,
-        "dense weights": least.dense_bytes,
-        f"{least.context} tokens of context": least.cache_bytes,
-        "scratch": least.scratch_bytes,
-        "one step's experts": least.total_bytes - least.fixed_bytes,
+        "the process": plan.process_bytes,
+        "dense weights": plan.dense_bytes,
+        f"{plan.context} tokens of context": plan.cache_bytes,
+        "scratch": plan.scratch_bytes,
+        "the slots" if settings.slots else "one step's experts": total - others,
     }
-    # A larger budget gets a larger batch, so the advice leaves room for that.
-    enough = round_up(least.total_bytes + (least.total_bytes - least.fixed_bytes) // 4, 16 << 20)
+    # A larger budget gets more scratch, and the next process is not exactly as large as this one.
+    enough = round_up(total + (total - others) // 4 + _SPARE_IN_ADVICE, 16 << 20)
     listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items() if size)
-    context = f" with {variable('context')}={least.context}" if least.context else ""
+    context = f" with {variable('context')}={plan.context}" if plan.context else ""
     return BudgetError(
-        f"a memory budget of {format_size(least.budget)} is too small: this model needs {listed}. "
+        f"a memory budget of {format_size(plan.budget)} is too small: this model needs {listed}. "
         f"{variable('memory')}={enough >> 20}M would work{context}."
     )

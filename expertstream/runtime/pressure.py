@@ -1,4 +1,4 @@
-"""Noticing that the machine has run short of memory since the plan was made."""
+"""Noticing that the machine has run short of memory since the plan was made, or has room again."""
 
 import time
 
@@ -6,6 +6,7 @@ from expertstream.platform import system
 from expertstream.runtime.plan import headroom
 
 SECONDS_BETWEEN_LOOKS = 1.0
+LOOKS_TO_CALM = 5  # without a shortage, before memory is taken again
 SWAP_NOISE = 16 << 20
 
 
@@ -16,15 +17,20 @@ class Pressure:
         self._headroom = headroom(budget)
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
         self._swapped = system.swapped_bytes()
+        self._calm_looks = 0
 
     def shortfall(self) -> int:
-        """The bytes that we should give back now; nearly always none."""
+        """The bytes that we should give back now or, below zero, may take again."""
         if time.monotonic() < self._next_look:
             return 0
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
         available, swapped = system.available_memory(), system.swapped_bytes()
+        calm_looks, self._calm_looks = self._calm_looks + 1, 0
         if swapped - self._swapped > SWAP_NOISE:
             shortfall, self._swapped = swapped - self._swapped + self._headroom, swapped
             return shortfall
         self._swapped = min(self._swapped, swapped)
-        return self._headroom - available if available < self._headroom // 3 else 0
+        if available < self._headroom // 3:
+            return self._headroom - available
+        self._calm_looks = calm_looks
+        return min(0, self._headroom - available) if calm_looks >= LOOKS_TO_CALM else 0

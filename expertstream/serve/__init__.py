@@ -1,7 +1,7 @@
 """The OpenAI API over HTTP. It needs the `serve` extra.
 
-A request passes `guard`, is parsed by `schema` and made into a prompt by `prepare`, waits for the
-`worker`, is run by `answering`, and is written out by `responses` in the `shapes` of the API.
+A request passes `guard`, is parsed by `schema` and made into a prompt by `prepare`, goes to the
+scheduler as an `exchange`, and is written out by `responses` in the `shapes` of the API.
 """
 
 from expertstream.serve.limits import Limits

@@ -12,17 +12,17 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from expertstream.errors import InputError
 from expertstream.model import Model
+from expertstream.serve.exchange import Exchange, Exchanges
 from expertstream.serve.failures import ApiError, as_api_error, client_left, stopping
 from expertstream.serve.figures import Figures
 from expertstream.serve.guard import OPEN_PATH, Guard
-from expertstream.serve.job import Job
 from expertstream.serve.limits import Limits
 from expertstream.serve.prepare import Order, prepare_chat, prepare_completion
 from expertstream.serve.responses import JsonResponse, error_response, send_stream, send_whole
 from expertstream.serve.schema import ResizeBody, parse
 from expertstream.serve.shapes import shape_of
-from expertstream.serve.worker import Worker
 
 Prepare = Callable[[Model, bytes], Order]
 _RESIZE_BODY_BYTES = 1024
@@ -39,7 +39,7 @@ class App:
         self._resizing = False
         self._figures = Figures(model)
         self._preparer = ThreadPoolExecutor(1, "expertstream-prepare")
-        self.worker = Worker(model, self._figures.record)
+        self.exchanges = Exchanges(self._figures.record)
         self.routes = [
             Route(OPEN_PATH, self._health),
             Route("/metrics", self._metrics),
@@ -57,20 +57,26 @@ class App:
         await self._guard(scope, receive, send)
 
     def close(self) -> None:
-        self.worker.close()
+        self.exchanges.interrupt()
         self._preparer.shutdown(cancel_futures=True)
 
     async def _health(self, request: Request) -> Response:
-        if self.worker.draining:
+        if self.exchanges.draining:
             raise stopping()
+        try:
+            self._model._client.check_open()
+        except InputError:
+            raise ApiError(
+                503, "model_stopped", "the model has stopped; restart the server"
+            ) from None
         return JsonResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
-        text = self._figures.metrics(self.worker.running, self.worker.waiting)
+        text = self._figures.metrics(self.exchanges.running, self.exchanges.waiting)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _stats(self, request: Request) -> Response:
-        return JsonResponse(self._figures.stats(self.worker.running, self.worker.waiting))
+        return JsonResponse(self._figures.stats(self.exchanges.running, self.exchanges.waiting))
 
     async def _models(self, request: Request) -> Response:
         return JsonResponse({"object": "list", "data": [self._card()]})
@@ -95,7 +101,7 @@ class App:
             raise ApiError(409, "resize_in_progress", "another resize has not finished yet")
         self._resizing = True
         try:
-            # It takes the model's lock, and so its turn between two tokens.
+            # It waits for its turn between two passes.
             await asyncio.to_thread(self._model.resize, body.memory, slots=body.slots)
         finally:
             self._resizing = False
@@ -119,9 +125,9 @@ class App:
 
     async def generate(self, prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
         # A place is taken before the body is read, so that the places bound all that is held.
-        if self.worker.draining:
+        if self.exchanges.draining:
             raise stopping()
-        if self._admitted > self.limits.queue:
+        if self._admitted >= self.limits.places:
             message = f"the queue of {self.limits.queue} requests is full; try again later"
             raise ApiError(429, "queue_full", message)
         self._admitted += 1
@@ -134,10 +140,10 @@ class App:
                 order = client_left() if prepared.cancelled() else prepared.result()
                 if isinstance(order, ApiError):
                     return await error_response(order)(scope, receive, send)
-                job = Job(order, self.limits.client_seconds)
-                self.worker.submit(job)
-                watcher.add_done_callback(lambda _: self.worker.cancel(job, client_left()))
-                await self._respond(job, scope, receive, send)
+                exchange = Exchange(self._model, order)
+                self.exchanges.start(exchange)
+                watcher.add_done_callback(lambda _: exchange.cancel(client_left()))
+                await self._respond(exchange, scope, receive, send)
             finally:
                 watcher.cancel()
         finally:
@@ -150,12 +156,14 @@ class App:
             raise ApiError(413, "body_too_large", f"the body may have {most} opening brackets")
         return asyncio.wrap_future(self._preparer.submit(_prepare, prepare, self._model, body))
 
-    async def _respond(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        shape = shape_of(job, self._model.name, self._tokenizer)
-        if job.order.stream:
-            await send_stream(job, shape, self.limits, scope, receive, send)
+    async def _respond(
+        self, exchange: Exchange, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        shape = shape_of(exchange, self._model.name, self._tokenizer)
+        if exchange.order.stream:
+            await send_stream(exchange, shape, self.limits, scope, receive, send)
         else:
-            await send_whole(job, shape, scope, receive, send)
+            await send_whole(exchange, shape, scope, receive, send)
 
 
 def _prepare(prepare: Prepare, model: Model, body: bytes) -> Order | ApiError:

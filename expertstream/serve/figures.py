@@ -9,10 +9,11 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from expertstream.generate.completion import PhaseUsage, Usage
+from expertstream.generate.request import Usage
 from expertstream.model import Model
 from expertstream.platform import system
-from expertstream.serve.job import Job
+from expertstream.runtime.meter import PhaseUsage
+from expertstream.serve.exchange import Exchange
 
 RECENT_REQUESTS = 64
 _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -41,18 +42,19 @@ class Figures:
     def responded(self, status: int) -> None:
         self._statuses[str(status)] += 1
 
-    def record(self, job: Job) -> None:
-        usage, outcome = job.usage, job.error.code if job.error else str(job.finish_reason)
-        if job.queued_seconds is not None:
-            self._queued.observe(job.queued_seconds)
-        if job.first_token_seconds is not None:
-            self._first_token.observe(job.first_token_seconds)
+    def record(self, exchange: Exchange) -> None:
+        usage, error = exchange.request.usage, exchange.error
+        outcome = error.code if error else str(exchange.finish_reason)
+        if exchange.queued_seconds is not None:
+            self._queued.observe(exchange.queued_seconds)
+        if exchange.first_token_seconds is not None:
+            self._first_token.observe(exchange.first_token_seconds)
         entry = {
-            "id": job.id,
-            "created": job.created,
+            "id": exchange.id,
+            "created": exchange.created,
             "outcome": outcome,
-            "queued_seconds": job.queued_seconds,
-            "first_token_seconds": job.first_token_seconds,
+            "queued_seconds": exchange.queued_seconds,
+            "first_token_seconds": exchange.first_token_seconds,
             **_usage(usage),
         }
         with self._lock:
@@ -60,7 +62,7 @@ class Figures:
             self._outcomes[outcome] += 1
             self._total += usage
 
-    def stats(self, running: Job | None, waiting: int) -> dict[str, Any]:
+    def stats(self, running: list[Exchange], waiting: int) -> dict[str, Any]:
         model = self._model
         with self._lock:
             return {
@@ -70,16 +72,17 @@ class Figures:
                 "resident_bytes": system.resident_bytes(),
                 "peak_resident_bytes": system.peak_resident_bytes(),
                 "store": model.store_info,
-                "running": running and _running(running),
+                "running": _running(running[0]) if running else None,
+                "all_running": [_running(exchange) for exchange in running],
                 "waiting": waiting,
                 "outcomes": dict(self._outcomes),
                 "total": _usage(self._total),
                 "requests": list(self._recent),
             }
 
-    def metrics(self, running: Job | None, waiting: int) -> bytes:
+    def metrics(self, running: list[Exchange], waiting: int) -> bytes:
         with self._lock:
-            self._queue = {"running": int(running is not None), "waiting": waiting}
+            self._queue = {"running": len(running), "waiting": waiting}
             return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -112,9 +115,9 @@ def _counters(name: str, help: str, label: str, values: dict[str, Any]) -> Metri
     return family
 
 
-def _running(job: Job) -> dict[str, Any]:
-    done, total = job.progress or (0, None)
-    return {"id": job.id, "seconds": job.age, "prompt_done": done, "prompt_total": total}
+def _running(exchange: Exchange) -> dict[str, Any]:
+    done, total = exchange.request.progress or (0, None)
+    return {"id": exchange.id, "seconds": exchange.age, "prompt_done": done, "prompt_total": total}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

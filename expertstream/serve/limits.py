@@ -6,6 +6,7 @@ MOST_STOPS, LONGEST_STOP, MOST_BIASES, MOST_TOP_LOGPROBS = 16, 256, 1024, 20
 MOST_HELD_LOGPROBS = 20_000  # in an answer that is not streamed, and so is kept whole
 MOST_UNSENT = 64  # tokens that a stream may run ahead of its client
 MOST_CONNECTIONS = 256
+RUNNING = 32  # places for running requests, unless the knob gives their number
 
 # One request at a time is parsed and tokenised, which takes many times its size.
 _PREPARING_FACTOR = 48
@@ -13,11 +14,16 @@ _PREPARING_FACTOR = 48
 
 @dataclass(frozen=True)
 class Limits:
-    queue: int = 16  # requests that may wait, beside the one that runs
+    queue: int = 16  # requests that may wait, beside those that run
     body_bytes: int = 512 << 10
-    grace_seconds: float = 10  # for the running request, once the server is told to stop
+    grace_seconds: float = 10  # for the running requests, once the server is told to stop
     keep_alive_seconds: float = 5
     client_seconds: float = 30  # for a client to send its body, or to take more of a stream
+    running: int = RUNNING
+
+    @property
+    def places(self) -> int:
+        return self.running + self.queue
 
     @property
     def most_brackets(self) -> int:
@@ -27,4 +33,4 @@ class Limits:
     @property
     def reserved_bytes(self) -> int:
         """The memory that requests can hold at once."""
-        return (self.queue + 1 + _PREPARING_FACTOR) * self.body_bytes
+        return (self.places + _PREPARING_FACTOR) * self.body_bytes

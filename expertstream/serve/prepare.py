@@ -1,45 +1,35 @@
-"""Turns a request's body into an order for the worker. Whatever can be refused is refused here."""
+"""Turns a request's body into an order for the model. Whatever can be refused is refused here."""
 
-import json
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from expertstream.generate.sampler import Sampling
+from expertstream.generate.generation import Options
+from expertstream.generate.pipeline import PROMPT_END_TOKENS, Chat, Rules
 from expertstream.model import Model
 from expertstream.serve.failures import ApiError, invalid, unsupported
 from expertstream.serve.limits import MOST_HELD_LOGPROBS
 from expertstream.serve.schema import ChatBody, CompletionBody, GenerationBody, parse
-from expertstream.text.reply_formats import ReplyFormat, reply_format
+from expertstream.text.reply_formats import reply_format
+from expertstream.text.tool_calls import ToolSchemas
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SAMPLING = {"temperature", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty"}
 
 
 @dataclass(frozen=True)
-class Reply:
-    """How to read a chat's reply."""
-
-    format: ReplyFormat
-    prompt_end: str
-    tools: bytes  # as JSON, which is many times smaller than the objects
-    opening: str  # the start of a forced call, which ends the prompt
-    named: str | None
-    one_call: bool
-
-
-@dataclass(frozen=True)
 class Order:
-    """All that is kept of a request while it waits."""
+    """All that is kept of a request's body."""
 
     prompt: "array[int]"
-    sampling: dict[str, Any]
-    max_tokens: int | None
-    stop: list[str]
-    logprobs: int | None
+    options: Options
     stream: bool
     include_usage: bool
-    reply: Reply | None  # None for a plain completion
+
+    @property
+    def chat(self) -> Chat | None:
+        """None for a plain completion."""
+        return self.options.rules.chat
 
 
 def prepare_completion(model: Model, raw: bytes) -> Order:
@@ -74,15 +64,14 @@ def prepare_chat(model: Model, raw: bytes) -> Order:
         reasoning_effort=body.reasoning_effort,
         template_arguments=body.chat_template_kwargs,
     )
-    prompt_end, opening = model.tokenizer.decode(prompt[-32:], special=True), ""
+    prompt_end, opening = model.tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True), ""
     if forced:
         opening = format.call_opening(named, in_reasoning=format.opens_reasoning(prompt_end))
         prompt += model.tokenizer.encode(opening, add_bos=False)
     one_call = bool(named) or not body.parallel_tool_calls
-    listed = json.dumps(tools, ensure_ascii=False, separators=(",", ":")).encode()
-    reply = Reply(format, prompt_end, listed, opening, named, one_call)
+    chat = Chat(format, prompt_end, ToolSchemas(tools), opening, named, one_call)
     most = body.max_completion_tokens or body.max_tokens
-    return _order(model, body, prompt, most, body.top_logprobs if body.logprobs else None, reply)
+    return _order(model, body, prompt, most, body.top_logprobs if body.logprobs else None, chat)
 
 
 def _check_messages(messages: list[dict[str, Any]]) -> None:
@@ -140,9 +129,9 @@ def _order(
     prompt: list[int],
     max_tokens: int | None,
     logprobs: int | None,
-    reply: Reply | None,
+    chat: Chat | None,
 ) -> Order:
-    param = "messages" if reply else "prompt"
+    param = "messages" if chat else "prompt"
     if not prompt:
         raise invalid(param, "the prompt is empty")
     if len(prompt) >= model.context:
@@ -165,14 +154,8 @@ def _order(
         sampling["repeat_penalty"] = penalty
     if body.logit_bias:
         sampling["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
-    Sampling(**sampling).check_vocabulary(model.tokenizer.vocabulary_size)
-    return Order(
-        array("i", prompt),
-        sampling,
-        max_tokens and min(max_tokens, model.context),
-        body.stop,
-        logprobs,
-        body.stream,
-        body.stream_options.include_usage,
-        reply,
+    checked = Options.checked(
+        model.tokenizer.vocabulary_size, max_tokens, None, logprobs, **sampling
     )
+    options = replace(checked, rules=Rules(answer_stop=body.stop, chat=chat))
+    return Order(array("i", prompt), options, body.stream, body.stream_options.include_usage)

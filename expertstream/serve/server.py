@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import mmap
 import socket
 import sys
 from collections.abc import Callable
@@ -31,7 +30,7 @@ def serve(
         if api_key is None and not is_loopback(address):
             warn(f"whoever can reach {address} can use this server; set {variable('api_key')}")
         with (
-            _load(open_model, limits) as model,
+            open_model() as model,
             closing(App(model, limits, api_key)) as app,
         ):
             with suppress(UnsupportedError):  # a base model still serves completions
@@ -72,13 +71,6 @@ def _cannot_listen(host: str, port: int, error: Exception) -> SettingsError:
     return SettingsError(f"cannot listen on {host} port {port}: {cause}. Try --host or --port.")
 
 
-def _load(open_model: Callable[[], Model], limits: Limits) -> Model:
-    """The plan leaves alone what is resident, so room for requests is held while it is made."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
-    with mmap.mmap(-1, limits.reserved_bytes, flags):
-        return open_model()
-
-
 class Server(uvicorn.Server):
     def __init__(self, app: App) -> None:
         config = uvicorn.Config(
@@ -91,7 +83,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            limit_concurrency=MOST_CONNECTIONS + app.limits.queue,
+            limit_concurrency=MOST_CONNECTIONS + app.limits.places,
             timeout_graceful_shutdown=int(app.limits.grace_seconds) + _FAREWELL_SECONDS,
         )
         super().__init__(config)
@@ -100,13 +92,13 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn would raise the signal again at the end, and the model would never be closed."""
         if self.should_exit:
-            self._app.worker.interrupt()
+            self._app.exchanges.interrupt()
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        worker, grace = self._app.worker, self._app.limits.grace_seconds
-        worker.drain()
-        if worker.running:
-            notice(f"stopping; the running request has {grace:g} s to finish")
-        asyncio.get_running_loop().call_later(grace, worker.interrupt)
+        exchanges, grace = self._app.exchanges, self._app.limits.grace_seconds
+        exchanges.drain()
+        if exchanges.running:
+            notice(f"stopping; running requests have {grace:g} s to finish")
+        asyncio.get_running_loop().call_later(grace, exchanges.interrupt)
         await super().shutdown(sockets)

@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from expertstream.generate.generation import Piece
+from expertstream.generate.generation import Delta, Piece
 from expertstream.generate.reply import Answer, Reasoning
-from expertstream.serve.job import Delta, Job
+from expertstream.serve.exchange import Exchange
 from expertstream.text import Tokenizer
 from expertstream.text.tool_calls import ToolCall
 
@@ -15,34 +15,41 @@ Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def shape_of(job: Job, name: str, tokenizer: Tokenizer) -> "Shape":
-    return (_Chat if job.order.reply else _Completion)(job, name, tokenizer)
+def shape_of(exchange: Exchange, name: str, tokenizer: Tokenizer) -> "Shape":
+    return (_Chat if exchange.order.chat else _Completion)(exchange, name, tokenizer)
 
 
 class Shape:
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(self, job: Job, name: str, tokenizer: Tokenizer) -> None:
-        self._job, self._name, self._tokenizer = job, name, tokenizer
+    def __init__(self, exchange: Exchange, name: str, tokenizer: Tokenizer) -> None:
+        self._exchange, self._name, self._tokenizer = exchange, name, tokenizer
 
     def whole(self, deltas: list[Delta]) -> Json:
-        choice = self._choice(deltas, self._job.finish_reason)
+        choice = self._choice(deltas, self._exchange.finish_reason)
         return self._envelope(self.whole_kind, [choice]) | self._figures()
 
     def opening(self) -> Iterator[Json]:
         yield from ()
 
-    def chunk(self, delta: Delta) -> Json:
-        return self._chunk([self._choice([delta], None)])
+    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
+        for delta in deltas:
+            if delta.parts or self._is_scored(delta.piece):
+                yield self._chunk([self._choice([delta], None)])
+
+    def _is_scored(self, piece: Piece) -> bool:
+        return piece.logprob is not None and piece.token not in self._tokenizer.end_tokens
 
     def closing(self) -> Iterator[Json]:
-        yield self._chunk([self._choice([], self._job.finish_reason)])
-        if self._job.order.include_usage:
+        yield self._chunk([self._choice([], self._exchange.finish_reason)])
+        if self._exchange.order.include_usage:
             yield self._chunk([]) | self._figures()
 
     def _choice(self, deltas: list[Delta], finish_reason: str | None) -> Json:
-        pieces = [delta.piece for delta in deltas if delta.piece]
-        scored = pieces or (self._job.order.logprobs is not None and not self._job.order.stream)
+        pieces = [delta.piece for delta in deltas if self._is_scored(delta.piece)]
+        scored = pieces or (
+            self._exchange.order.options.logprobs is not None and not self._exchange.order.stream
+        )
         logprobs = self._logprobs(pieces) if scored else None
         content = self._content(deltas)
         return {"index": 0, **content, "logprobs": logprobs, "finish_reason": finish_reason}
@@ -54,23 +61,25 @@ class Shape:
         raise NotImplementedError
 
     def _chunk(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._job.order.include_usage else {}
+        usage = {"usage": None} if self._exchange.order.include_usage else {}
         return self._envelope(self.chunk_kind, choices) | usage
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        job = self._job
-        head = {"id": job.id, "object": kind, "created": job.created, "model": self._name}
+        exchange = self._exchange
+        head = {"id": exchange.id, "object": kind, "created": exchange.created, "model": self._name}
         return head | {"choices": choices}
 
     def _figures(self) -> Json:
-        usage = self._job.usage
+        usage = self._exchange.request.usage
         return {
             "usage": {
                 "prompt_tokens": usage.prompt_tokens,
                 "completion_tokens": usage.answer_tokens,
                 "total_tokens": usage.prompt_tokens + usage.answer_tokens,
                 "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "completion_tokens_details": {"reasoning_tokens": self._job.reasoning_tokens},
+                "completion_tokens_details": {
+                    "reasoning_tokens": self._exchange.request.reasoning_tokens
+                },
             }
         }
 
@@ -100,13 +109,13 @@ class _Chat(Shape):
             ],
         }
         given = {name: value for name, value in fields.items() if value}
-        if self._job.order.stream:
+        if self._exchange.order.stream:
             return {"delta": given}
         empty = None if "tool_calls" in given else ""
         return {"message": {"role": "assistant", "content": empty, "refusal": None} | given}
 
     def _call(self, call: ToolCall) -> Json:
-        place = {"index": self._calls} if self._job.order.stream else {}
+        place = {"index": self._calls} if self._exchange.order.stream else {}
         self._calls += 1
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         return {

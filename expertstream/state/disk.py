@@ -2,16 +2,20 @@
 
 import hashlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from expertstream.checkpoint import Checkpoint
 from expertstream.kernels.attention import PAGE
-from expertstream.notices import warn
 from expertstream.state.files import VERSION, Entry, Folder, file_bytes, key_after
-from expertstream.state.layout import Cache
-from expertstream.state.pages import PageTree, common_length
-from expertstream.state.snapshots import Snapshot, Snapshots
+from expertstream.state.layout import CacheLayout, pages_for, window_pages
+from expertstream.state.pages import Page, common_length
+from expertstream.state.snapshots import Snapshot
+from expertstream.state.writer import Item, Writer
+
+if TYPE_CHECKING:
+    from expertstream.state.cache import Cache
 
 
 def root_key(checkpoint: Checkpoint, isa: str) -> str:
@@ -20,29 +24,31 @@ def root_key(checkpoint: Checkpoint, isa: str) -> str:
 
 
 class DiskPrefixes:
-    def __init__(self, folder: Folder, root: str, cache: Cache) -> None:
-        self._folder, self._root, self._cache = folder, root, cache
-        self._warned = False
+    def __init__(self, folder: Folder, root: str, layout: CacheLayout) -> None:
+        self._folder, self._root, self._layout = folder, root, layout
+        self.writer = Writer(folder)
 
-    def load(self, tokens: list[int], have: int, tree: PageTree, snapshots: Snapshots) -> None:
-        """Bring in whatever lets `tokens` resume later than position `have`."""
+    def load(self, tokens: list[int], have: int, cache: "Cache") -> None:
+        """Bring in whatever lets `tokens` resume later than position `have`, as far as fits."""
         index, keys = self._folder.index(), self._keys(tokens)
-        held = tree.find(tokens)[1]
-        pages = list(self._pages_after(held, tokens, keys, index))
-        reach = pages[-1][0] if pages else held
-        if self._cache.can_rewind:
-            self._load_pages(pages, reach, tokens, tree)
-            return
-        for position, entry in self._states(tokens[:reach], keys, index):
-            if position <= have:
-                break
-            self._load_pages(pages, position, tokens, tree)
-            pages.clear()  # an earlier state needs no others
-            snapshot = Snapshot(tokens[:position])
-            if tree.find(tokens)[1] >= position and snapshots.admit(snapshot):
-                if self._folder.read(entry, snapshots.contents(snapshot)):
+        found, held = cache.tree.find(tokens)
+        entries = list(self._pages_after(held, tokens, keys, index))
+        reach = entries[-1][0] if entries else held
+        states = self._states(tokens[:reach], keys, index)
+        pages = cache.tree.hold(found)  # or making room would evict them
+        try:
+            if self._layout.can_rewind:
+                return self._load_pages(entries, reach, pages, cache)
+            for position, entry in states:
+                if position <= have:
                     break
-                snapshots.held.remove(snapshot)
+                self._load_pages(entries, position, pages, cache)
+                entries.clear()  # an earlier state needs no others
+                has_pages = cache.tree.find(tokens)[1] >= position
+                if has_pages and self._load_state(entry, Snapshot(tokens[:position]), cache):
+                    break
+        finally:
+            cache.tree.release(pages)
 
     def _keys(self, tokens: list[int]) -> list[str]:
         """Each page's parent."""
@@ -51,9 +57,6 @@ class DiskPrefixes:
             keys.append(key_after(keys[-1], tokens[start : start + PAGE]))
         return keys
 
-    def _entries(self, names: list[str]) -> list[Entry]:
-        return [entry for name in names if (entry := self._folder.entry(name))]
-
     def _pages_after(
         self, held: int, tokens: list[int], keys: list[str], index: dict[tuple[str, str], list[str]]
     ) -> Iterator[tuple[int, Entry]]:
@@ -61,7 +64,7 @@ class DiskPrefixes:
         for start in range(held - held % PAGE, len(tokens), PAGE):
             wanted = Entry("page", keys[start // PAGE], tokens[start : start + PAGE])
             names = index.get(("page", wanted.parent), [])
-            found = [wanted] if wanted.name in names else self._entries(names)
+            found = [wanted] if wanted.name in names else self._folder.entries(names)
             best = max(found, key=lambda e: common_length(e.tokens, wanted.tokens), default=None)
             end = start + common_length(best.tokens, wanted.tokens) if best else 0
             if best and end > max(held, start):
@@ -74,70 +77,85 @@ class DiskPrefixes:
     ) -> Iterator[tuple[int, Entry]]:
         """The snapshots along `tokens` and their positions, latest first."""
         for start in reversed(range(0, len(tokens), PAGE)):
-            found = self._entries(index.get(("state", keys[start // PAGE]), []))
+            found = self._folder.entries(index.get(("state", keys[start // PAGE]), []))
             for entry in sorted(found, key=lambda entry: -len(entry.tokens)):
                 end = start + len(entry.tokens)
                 if tokens[start:end] == entry.tokens:
                     yield end, entry
 
     def _load_pages(
-        self, pages: list[tuple[int, Entry]], stop: int, tokens: list[int], tree: PageTree
+        self, entries: list[tuple[int, Entry]], stop: int, pages: list[Page], cache: "Cache"
     ) -> None:
-        tree.follow(tree.find(tokens)[0])
-        for end, entry in pages:
+        for end, entry in entries:
             depth = (end - 1) // PAGE
-            if depth * PAGE >= stop:
+            if depth * PAGE >= stop or not (block := cache.take(cache.pages)):
                 return
-            (page,) = tree.reserve(depth, entry.tokens)
-            page.tokens.clear()  # a damaged file spoils what the page had, too
-            if not self._folder.read(entry, self._parts(page.number, len(entry.tokens))):
-                return
-            tree.commit(depth, entry.tokens)
+            page = Page(block)
+            if not self._folder.read(entry, self._page_parts(page, len(entry.tokens))):
+                return block.release()
+            page = cache.tree.commit(pages[depth - 1] if depth else None, page, entry.tokens)
+            cache.tree.release(pages[depth:])
+            pages[depth:] = [page]
 
-    def _parts(self, page: int, positions: int) -> list[np.ndarray]:
-        whole = [entries.array[page] for entries in self._cache.paged]
-        return whole if positions == PAGE else [head[:positions] for part in whole for head in part]
+    def _load_state(self, entry: Entry, snapshot: Snapshot, cache: "Cache") -> bool:
+        numbers = window_pages(len(snapshot.tokens), self._layout.window)
+        snapshot.slot = cache.take(cache.slots) if self._layout.recurrent else None
+        snapshot.window = {n: block for n in numbers if (block := cache.take(cache.windows))}
+        fits = len(snapshot.window) == len(numbers) and (
+            snapshot.slot or not self._layout.recurrent
+        )
+        if fits and self._folder.read(entry, self._state_parts(snapshot)):
+            cache.snapshots.save(snapshot)
+            return True
+        snapshot.release()
+        return False
 
-    def save(self, tokens: list[int], tree: PageTree, snapshots: Snapshots) -> None:
-        """Write what the folder lacks of `tokens`, from their start and as far as fits."""
-        pages, length = tree.find(tokens)
-        tokens, keys = tokens[:length], self._keys(tokens)
-        wanted: list[tuple[int, Entry, list[np.ndarray]]] = []
+    def _page_parts(self, page: Page, positions: int) -> list[np.ndarray]:
+        if positions == PAGE:
+            return [page.block.bytes]
+        layers = (entries.within(page.block.bytes) for entries in self._layout.paged)
+        return [head[:positions] for layer in layers for head in layer]
 
-        def entry_at(kind: str, end: int) -> Entry:
-            depth = (end - 1) // PAGE
-            return Entry(kind, keys[depth], tokens[depth * PAGE : end])
+    def _state_parts(self, snapshot: Snapshot) -> list[np.ndarray]:
+        slot, parts = snapshot.slot, []
+        if slot:
+            parts = [slot.bytes[offset:][:nbytes] for offset, nbytes in self._layout.recurrent]
+        for entries in self._layout.windowed:
+            numbers = window_pages(len(snapshot.tokens), entries.window or 0)
+            parts += [entries.within(snapshot.window[number].bytes) for number in numbers]
+        return parts
 
-        for depth, page in enumerate(pages):
-            end = min(length, (depth + 1) * PAGE)
-            wanted.append(
-                (end, entry_at("page", end), self._parts(page.number, end - depth * PAGE))
-            )
-        for snapshot in snapshots.held:
-            if snapshot.starts(tokens):
-                end = len(snapshot.tokens)
-                wanted.append((end, entry_at("state", end), snapshots.contents(snapshot)))
+    def save(self, tokens: list[int], cache: "Cache") -> None:
+        """Have what the folder lacks of `tokens` written, from their start and as far as fits."""
+        found, length = cache.tree.find(tokens)
+        tokens, pages = tokens[:length], cache.tree.hold(found)
+        states = [state.share() for state in cache.snapshots.held if state.starts(tokens)]
 
-        room, fitting = self._folder.limit, {}
-        for _, entry, parts in sorted(wanted, key=lambda item: item[0]):
-            if (room := room - file_bytes(parts)) >= 0:
-                fitting[entry.name] = entry, parts
-        try:
-            self._write(fitting)
-        except OSError as error:
-            if not self._warned:
-                self._warned = True
-                warn(f"cannot keep prefixes in {self._folder.path}: {error.strerror}")
+        def items() -> list[Item]:
+            keys = self._keys(tokens)
 
-    def _write(self, wanted: dict[str, tuple[Entry, list[np.ndarray]]]) -> None:
-        folder, index = self._folder, self._folder.index()
-        present = {name for names in index.values() for name in names}
-        missing = [item for name, item in wanted.items() if name not in present]
-        folder.make_room(sum(file_bytes(parts) for _, parts in missing), wanted)
-        for entry, parts in missing:
-            folder.write(entry, parts)
-            if entry.kind == "page":
-                for other in self._entries(index.get(("page", entry.parent), [])):
-                    if entry.tokens[: len(other.tokens)] == other.tokens:
-                        folder.remove(other.name)  # the same page, when it was shorter
-        folder.touch(list(wanted))
+            def entry_at(kind: str, end: int) -> Entry:
+                depth = pages_for(end) - 1
+                return Entry(kind, keys[depth], tokens[depth * PAGE : end])
+
+            wanted = []
+            for depth, page in enumerate(pages):
+                end = min(length, (depth + 1) * PAGE)
+                wanted.append(
+                    (end, entry_at("page", end), self._page_parts(page, end - depth * PAGE))
+                )
+            for state in states:
+                end = len(state.tokens)
+                wanted.append((end, entry_at("state", end), self._state_parts(state)))
+            room, fitting = self._folder.limit, []
+            for _, entry, parts in sorted(wanted, key=lambda item: item[0]):
+                if (room := room - file_bytes(parts)) >= 0:
+                    fitting.append((entry, parts))
+            return fitting
+
+        def release() -> None:
+            cache.tree.release(pages)
+            for state in states:
+                state.release()
+
+        self.writer.add(items, release)

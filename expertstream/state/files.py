@@ -8,7 +8,7 @@ import struct
 import tempfile
 import time
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -93,6 +93,9 @@ class Folder:
         self.remove(name)
         return None
 
+    def entries(self, names: list[str]) -> list[Entry]:
+        return [entry for name in names if (entry := self.entry(name))]
+
     def read(self, entry: Entry, parts: Sequence[np.ndarray]) -> bool:
         """Fill `parts`. On False they hold anything at all, and the entry is gone."""
         whole = False
@@ -108,7 +111,8 @@ class Folder:
             self.remove(entry.name)
         return whole
 
-    def write(self, entry: Entry, parts: Sequence[np.ndarray]) -> None:
+    def write(self, entry: Entry, parts: Sequence[np.ndarray], valid: Callable[[], bool]) -> None:
+        """The file appears only if the parts were still `valid` after they had been written."""
         descriptor, temporary = tempfile.mkstemp(".tmp", f"{entry.name}.", self.path)
         try:
             with open(descriptor, "wb") as file:
@@ -122,7 +126,8 @@ class Folder:
                 # Dirty pages would count against a memory limit, and go out under a later decode.
                 os.fsync(descriptor)
                 _advise(file, "POSIX_FADV_DONTNEED")
-            os.replace(temporary, self.path / entry.name)
+            if valid():
+                os.replace(temporary, self.path / entry.name)
         finally:
             self.remove(os.path.basename(temporary))
 
@@ -139,6 +144,7 @@ class Folder:
 
     def make_room(self, nbytes: int, spare: Collection[str]) -> None:
         """Delete the least recently used, leftovers of killed writers among them."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # its owner may have deleted it
         files = []
         for name in filter(_NAME.fullmatch, os.listdir(self.path)):
             with contextlib.suppress(FileNotFoundError):

@@ -1,89 +1,83 @@
-"""What a model remembers of the tokens so far. Blocks declare it; the memory plan sizes it."""
+"""What a model remembers of a sequence's tokens. Blocks declare it; nothing here takes memory."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from expertstream.kernels.attention import PADDING, PAGE
-from expertstream.platform.memory import HUGE_PAGE, Region, array_bytes, round_up
+from expertstream.platform.memory import array_bytes, round_up
 
 
-def _unallocated() -> np.ndarray:
-    return np.zeros(0)
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Entries:
-    """Keys or values by position. With a window, they go round a ring that forgets older ones."""
+    """One layer's keys or values, which are a part of every page."""
 
     heads: int
     size: int
     window: int | None
-    array: np.ndarray = field(default_factory=_unallocated)  # [page, head, position, float16s]
-    pages: np.ndarray = field(default_factory=_unallocated)  # where each page of positions is
+    offset: int
 
-    def shape(self, context: int, batch: int) -> tuple[int, ...]:
-        pages = -(-context // PAGE)
-        if self.window:
-            pages = min(pages, -(-(self.window + batch) // PAGE) + 1)
-        return pages, self.heads, PAGE, round_up(self.size, PADDING)
+    @property
+    def width(self) -> int:
+        return round_up(self.size, PADDING)
 
+    @property
+    def nbytes(self) -> int:
+        return self.heads * PAGE * self.width * 2
 
-@dataclass(eq=False)
-class Recurrent:
-    """float32 state that each token overwrites. It starts as zeros."""
-
-    shape: tuple[int, ...]
-    array: np.ndarray = field(default_factory=_unallocated)
+    def within(self, page: np.ndarray) -> np.ndarray:
+        """[head, position, bytes]"""
+        return page[self.offset : self.offset + self.nbytes].reshape(self.heads, PAGE, -1)
 
 
-class Cache:
+class Recurrent(NamedTuple):
+    """One block's float32 state, which is a part of every state slot. It starts as zeros."""
+
+    offset: int
+    nbytes: int
+
+
+class CacheLayout:
+    """A page has all layers' entries for PAGE positions, so memory comes and goes by the page."""
+
     def __init__(self) -> None:
-        self.paged: list[Entries] = []  # these share `pages`, and can be cut back to any position
-        self.rings: list[Entries] = []
+        self.paged: list[Entries] = []  # these can be cut back to any position
+        self.windowed: list[Entries] = []  # in pages of their own, freed behind the window
         self.recurrent: list[Recurrent] = []
-        self.pages = np.zeros(0, np.int32)
-        self._region: Region | None = None
+        self.page_bytes = self.window_page_bytes = self.slot_bytes = 0
+        self.window = 0  # the widest
 
     def entries(self, heads: int, size: int, window: int | None = None) -> Entries:
-        entries = Entries(heads, size, window)
-        (self.rings if window else self.paged).append(entries)
+        if window:
+            self.windowed.append(entries := Entries(heads, size, window, self.window_page_bytes))
+            self.window_page_bytes += entries.nbytes
+            self.window = max(self.window, window)
+        else:
+            self.paged.append(entries := Entries(heads, size, None, self.page_bytes))
+            self.page_bytes += entries.nbytes
         return entries
 
     def state(self, *shape: int) -> Recurrent:
-        self.recurrent.append(Recurrent(shape))
+        self.recurrent.append(Recurrent(self.slot_bytes, 4 * math.prod(shape)))
+        self.slot_bytes += array_bytes(shape, np.float32)
         return self.recurrent[-1]
+
+    def bytes_for(self, tokens: int) -> int:
+        """About what a sequence of this length holds between passes."""
+        window = min(pages_for(tokens), pages_for(self.window) + 1) * self.window_page_bytes
+        return pages_for(tokens) * self.page_bytes + window + (self.slot_bytes if tokens else 0)
 
     @property
     def can_rewind(self) -> bool:
-        return not self.rings and not self.recurrent
+        return not self.windowed and not self.recurrent
 
-    def nbytes(self, context: int, batch: int) -> int:
-        shapes = [entries.shape(context, batch) for entries in self.paged + self.rings]
-        total = sum(array_bytes(shape, np.uint16) for shape in shapes)
-        total += sum(array_bytes(state.shape, np.float32) for state in self.recurrent)
-        return round_up(total, HUGE_PAGE)
 
-    def allocate(self, context: int, batch: int, writable: bool = True) -> None:
-        self._region = region = Region(self.nbytes(context, batch), writable)
-        self.pages, used = np.arange(-(-context // PAGE), dtype=np.int32), 0
-        for entries in self.paged + self.rings:
-            entries.array = region.array(used, entries.shape(context, batch), np.uint16)
-            entries.pages = self.pages % len(entries.array) if entries.window else self.pages
-            used += array_bytes(entries.array.shape, np.uint16)
-        for state in self.recurrent:
-            state.array = region.array(used, state.shape, np.float32)
-            used += array_bytes(state.shape, np.float32)
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
-    def copy_page(self, source: int, target: int, positions: int) -> None:
-        for entries in self.paged:
-            entries.array[target, :, :positions] = entries.array[source, :, :positions]
 
-    def reset(self) -> None:
-        """Be ready for position zero."""
-        for state in self.recurrent:
-            state.array.fill(0)
-
-    def close(self) -> None:
-        if self._region:
-            self._region.discard()
+def window_pages(position: int, window: int) -> range:
+    """The pages that hold what the token at this position sees of those before it."""
+    return range(max(0, position + 1 - window) // PAGE, pages_for(position)) if window else range(0)

@@ -1,13 +1,17 @@
-"""Which tokens each page of the KV cache holds. It knows ids and counts, and no keys or values.
+"""Which tokens each page of the KV cache holds, and who uses it. It knows no keys or values.
 
-Pages form a tree, in which a conversation is a path from the root. A position's keys and values
-depend only on the tokens up to it, so writing a shared position again changes no bit.
+Pages form a tree, in which a conversation is a path from the root. The rules:
+
+1. A position's keys and values depend only on the tokens up to it, so any sequence may read them.
+2. They are written once. A sequence appends to a page only at its end, and else to a copy.
+3. Whoever uses a page uses all those before it. A page that nobody uses is idle, until evicted.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from expertstream.kernels.attention import PAGE
+from expertstream.state.blocks import Block
 
 
 def common_length(a: list[int], b: list[int]) -> int:
@@ -19,81 +23,88 @@ def common_length(a: list[int], b: list[int]) -> int:
 
 @dataclass(eq=False)
 class Page:
-    number: int  # its place in the cache
-    siblings: list["Page"]  # itself included
+    block: Block
     tokens: list[int] = field(default_factory=list)  # those whose keys and values are whole
+    users: int = 1
+    claimed: bool = False  # a pass is about to append to it
+    siblings: list["Page"] | None = None  # itself included; None while it is not in the tree
     children: list["Page"] = field(default_factory=list)  # only a full page has any
 
 
 class PageTree:
-    def __init__(self, count: int, copy: Callable[[int, int, int], object]) -> None:
-        """`copy(source, target, positions)` copies the start of one page to another."""
-        self.path: list[Page] = []  # the conversation in hand, which is never evicted
-        self._copy = copy
+    def __init__(self) -> None:
         self._roots: list[Page] = []
-        self._free = list(reversed(range(count)))
-        self._idle: dict[Page, None] = {}  # least recently used first, a child before its parent
+        self.idle: dict[Page, None] = {}  # least recently used first, a child before its parent
 
     def find(self, tokens: list[int]) -> tuple[list[Page], int]:
         """The pages of the longest start of `tokens` that is held, and its length."""
         found: list[Page] = []
         siblings, length = self._roots, 0
-        while length == len(found) * PAGE:
+        while length == len(found) * PAGE and length < len(tokens):
             page, shared = _closest(siblings, tokens[length : length + PAGE])
-            if not (page and shared):
+            if page is None:
                 break
             found.append(page)
             siblings, length = page.children, length + shared
         return found, length
 
-    def follow(self, pages: Sequence[Page]) -> None:
-        """Take in hand a path that `find` gave, or the start of one."""
-        for page in reversed(self.path):
-            self._idle[page] = None
-        self.path = list(pages)
+    def hold(self, pages: Sequence[Page]) -> list[Page]:
         for page in pages:
-            del self._idle[page]
+            page.users += 1
+            self.idle.pop(page, None)
+        return list(pages)
 
-    def reserve(self, first: int, tokens: list[int]) -> list[Page]:
-        """Make the path end in pages to which `tokens` can be written, from page `first` on."""
-        for page in reversed(self.path[first:]):
-            self._idle[page] = None
-        del self.path[first:]
-        for start in range(0, len(tokens), PAGE):
-            siblings = self.path[-1].children if self.path else self._roots
-            self.path.append(self._page_for(tokens[start : start + PAGE], siblings))
-        return self.path[first:]
+    def release(self, pages: Sequence[Page]) -> None:
+        for page in reversed(pages):
+            page.users -= 1
+            if page.users:
+                continue
+            if page.siblings is None or self._twin(page):
+                self._drop(page)
+            else:
+                self.idle[page] = None
 
-    def commit(self, first: int, tokens: list[int]) -> None:
-        """What was reserved has been written."""
-        for index, page in enumerate(self.path[first:]):
-            page.tokens += tokens[index * PAGE + len(page.tokens) : (index + 1) * PAGE]
-
-    def _page_for(self, tokens: list[int], siblings: list[Page]) -> Page:
-        closest, shared = _closest(siblings, tokens)
-        if closest and shared in (len(tokens), len(closest.tokens)):
-            del self._idle[closest]
-            return closest
-        page = Page(self._take(), siblings, tokens[:shared])
-        if closest and shared and closest.number != page.number:  # else it was itself evicted
-            self._copy(closest.number, page.number, shared)
-        siblings.append(page)
+    def commit(self, parent: Page | None, page: Page, tokens: list[int]) -> Page:
+        """These are now whole in a page. Returns the page to use: it, or an earlier twin."""
+        page.tokens = tokens
+        if page.siblings is None:
+            page.siblings = parent.children if parent else self._roots
+            page.siblings.append(page)
+        if len(tokens) == PAGE and (twin := self._twin(page)):
+            self._detach(page)
+            self.release([page])
+            return self.hold([twin])[0]
         return page
 
-    def _take(self) -> int:
-        if self._free:
-            return self._free.pop()
-        oldest = next(iter(self._idle))
-        del self._idle[oldest]
-        oldest.siblings.remove(oldest)
-        return oldest.number
+    def evict(self) -> bool:
+        """Free the page that has been idle longest, if there is one."""
+        if not self.idle:
+            return False
+        del self.idle[oldest := next(iter(self.idle))]
+        self._drop(oldest)
+        return True
+
+    def _twin(self, page: Page) -> Page | None:
+        """Another page that has all that this one has."""
+        count = len(page.tokens)
+        alike = (p for p in page.siblings or () if p.tokens[0] == page.tokens[0] and p is not page)
+        return next((other for other in alike if other.tokens[:count] == page.tokens), None)
+
+    def _detach(self, page: Page) -> None:
+        if page.siblings is not None:
+            page.siblings.remove(page)
+            page.siblings = None
+
+    def _drop(self, page: Page) -> None:
+        self._detach(page)
+        page.block.release()
 
 
 def _closest(pages: list[Page], tokens: list[int]) -> tuple[Page | None, int]:
     """The page that shares most with `tokens`; of equals the shortest, which may need no copy."""
-    best, rank = None, (0, -1)  # of pages that share nothing, only an empty one is any use
+    best, rank = None, (0, 0)
     for page in pages:
-        if page.tokens[:1] in ([], tokens[:1]):
+        if page.tokens[0] == tokens[0]:
             own = common_length(page.tokens, tokens), -len(page.tokens)
             if own > rank:
                 best, rank = page, own

@@ -1,13 +1,13 @@
-"""Saved copies of the sliding windows and recurrent states, which cannot be cut back like pages."""
+"""Sliding windows and recurrent states at some position, since they cannot be cut back like pages.
 
-import math
-from dataclasses import dataclass
+Taking one copies nothing. It holds the sequence's own blocks, which nobody writes while shared.
+"""
 
-import numpy as np
+from dataclasses import dataclass, field
 
-from expertstream.kernels.attention import PAGE
-from expertstream.platform.memory import HUGE_PAGE, Region, array_bytes, round_up
-from expertstream.state.layout import Cache
+from expertstream.state.blocks import Block
+from expertstream.state.layout import CacheLayout, pages_for, window_pages
+from expertstream.state.pages import common_length
 
 MOST_BY_DEFAULT = 8
 LEAST_ALLOWANCE = 128 << 20
@@ -15,107 +15,86 @@ SUPERSEDED = 1 / 16  # how likely a conversation is to go back behind its newest
 TENTATIVE = 1 / 4  # how likely an answer is to come back token for token
 
 
-def _size_and_count(cache: Cache, context: int, wanted: int | None) -> tuple[int, int]:
-    size = sum(array_bytes(ring.shape(context, 0), np.uint16) for ring in cache.rings)
-    size += sum(array_bytes(state.shape, np.float32) for state in cache.recurrent)
-    if not size:
-        return 0, 0
-    # Tied to the pages' size, they shrink when a small budget lowers the context.
-    pages = sum(array_bytes(entries.shape(context, 0), np.uint16) for entries in cache.paged)
-    default = min(MOST_BY_DEFAULT, max(pages, LEAST_ALLOWANCE) // size)
-    return size, default if wanted is None else wanted
-
-
-def snapshot_bytes(cache: Cache, context: int, wanted: int | None) -> int:
-    """What the memory plan sets aside for snapshots."""
-    return round_up(math.prod(_size_and_count(cache, context, wanted)), HUGE_PAGE)
-
-
 @dataclass(eq=False)
 class Snapshot:
     tokens: list[int]  # it is the state after these
-    place: int = -1
+    slot: Block | None = None
+    window: dict[int, Block] = field(default_factory=dict)  # by the page's number
     used: int = 0  # when, counted in changes of conversation
-    parked: bool = False  # where a conversation stood when another took over
+    parked: bool = False  # where a conversation ended
     tentative: bool = False  # it covers an answer, which the next prompt may spell otherwise
 
     def starts(self, tokens: list[int]) -> bool:
         return tokens[: len(self.tokens)] == self.tokens
 
+    def reach(self, tokens: list[int], window: int) -> int:
+        """The furthest position along `tokens` from which it can go on; zero if there is none."""
+        if self.slot:
+            return len(self.tokens) if self.starts(tokens) else 0
+        shared = common_length(self.tokens, tokens)
+        return shared if all(page in self.window for page in window_pages(shared, window)) else 0
+
+    def share(self, position: int | None = None, window: int = 0) -> "Snapshot":
+        """Another holder of its blocks; or of those that a position within its reach needs."""
+        pages = self.window if position is None else window_pages(position, window)
+        blocks = {page: self.window[page].hold() for page in pages}
+        return Snapshot(self.tokens[:position], self.slot and self.slot.hold(), blocks)
+
+    def release(self) -> None:
+        for block in filter(None, (self.slot, *self.window.values())):
+            block.release()
+        self.slot, self.window = None, {}
+
+
+def snapshot_count(layout: CacheLayout, wanted: int | None, allowance: int) -> int:
+    """One more than `wanted`, for the conversation that ended last."""
+    size = layout.slot_bytes + (pages_for(layout.window) + 1) * layout.window_page_bytes
+    default = min(MOST_BY_DEFAULT, max(allowance, LEAST_ALLOWANCE) // max(1, size))
+    return 1 + (default if wanted is None else wanted)
+
 
 class Snapshots:
-    def __init__(self, cache: Cache, context: int, wanted: int | None) -> None:
-        self._cache, self.held = cache, list[Snapshot]()
-        self._size, self._count = _size_and_count(cache, context, wanted)
-        self._region = Region(self._size * self._count)
-        self._now = 0
-
-    def find(self, tokens: list[int]) -> Snapshot | None:
-        """The latest along `tokens`."""
-        along = (snapshot for snapshot in self.held if snapshot.starts(tokens))
-        return max(along, key=lambda snapshot: len(snapshot.tokens), default=None)
-
-    def save(self, new: Snapshot, spare: Snapshot | None = None) -> None:
-        """Copy the cache's state, if it is worth a place. `spare` keeps its own."""
-        same = self.find(new.tokens)
-        if same and len(same.tokens) == len(new.tokens):
-            same.used = self._now
-            same.parked &= new.parked
-            same.tentative &= new.tentative
-        elif new.tokens and self.admit(new, spare):
-            for live, saved in self._pairs(new):
-                saved[:] = live
-
-    def restore(self, snapshot: Snapshot) -> None:
-        snapshot.used = self._now
-        for live, saved in self._pairs(snapshot):
-            live[:] = saved
+    def __init__(self, count: int) -> None:
+        self.held: list[Snapshot] = []
+        self._count, self._now = count, 0
 
     def tick(self) -> None:
         self._now += 1
 
-    def admit(self, new: Snapshot, spare: Snapshot | None = None) -> bool:
-        """Give it a place, which the caller fills."""
-        new.used = self._now
-        others = [snapshot for snapshot in self.held if snapshot is not spare]
-        # A conversation is parked in one place only, however often it takes its turn.
-        victim = next((s for s in others if new.parked and s.parked and s.starts(new.tokens)), None)
-        if victim is None and len(self.held) == self._count:
-            candidates = [*others, new] if new.tentative or not others else others
-            victim = min(candidates, key=lambda snapshot: self._worth(snapshot, new))
-            if victim is new:
-                return False
-        if victim:
-            self.held.remove(victim)
-        new.place = min(set(range(self._count)) - {snapshot.place for snapshot in self.held})
+    def touch(self, snapshot: Snapshot) -> None:
+        snapshot.used = self._now
+
+    def save(self, new: Snapshot) -> None:
+        """Take it over, and let go of the one that is worth least if there are too many."""
+        self.touch(new)
+        for old in self.held:
+            if old.tokens == new.tokens:
+                new.parked &= old.parked
+                new.tentative &= old.tentative
+            # A conversation is parked in one place only, however often it takes its turn.
+            elif not (new.parked and old.parked and old.starts(new.tokens)):
+                continue
+            self._drop(old)
+            break
         self.held.append(new)
+        if len(self.held) > self._count:
+            self.evict(self.held if new.tentative and self._count > 1 else self.held[:-1])
+
+    def evict(self, among: list[Snapshot]) -> bool:
+        if not among:
+            return False
+        self._drop(min(among, key=self._worth))
         return True
 
-    def _worth(self, snapshot: Snapshot, new: Snapshot) -> float:
+    def _drop(self, snapshot: Snapshot) -> None:
+        self.held.remove(snapshot)
+        snapshot.release()
+
+    def _worth(self, snapshot: Snapshot) -> float:
         """The tokens that it saves over the one before it, by the chance that it is wanted."""
-        others = [other for other in (*self.held, new) if other is not snapshot]
+        others = [other for other in self.held if other is not snapshot]
         before = max((len(s.tokens) for s in others if s.starts(snapshot.tokens)), default=0)
         chance = (TENTATIVE if snapshot.tentative else 1) / (1 + self._now - snapshot.used)
         if any(snapshot.starts(later.tokens) and not later.tentative for later in others):
             chance *= SUPERSEDED
         return (len(snapshot.tokens) - before) * chance
-
-    def contents(self, snapshot: Snapshot) -> list[np.ndarray]:
-        return [saved for _, saved in self._pairs(snapshot)]
-
-    def _pairs(self, snapshot: Snapshot) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each part of the cache that the next token reads, and where its copy is."""
-        position = len(snapshot.tokens)
-        parts = [state.array for state in self._cache.recurrent]
-        for ring in self._cache.rings:
-            assert ring.window
-            pages = range(max(0, position + 1 - ring.window) // PAGE, -(-position // PAGE))
-            parts += [ring.array[ring.pages[page]] for page in pages]
-        pairs, offset = [], snapshot.place * self._size
-        for part in parts:
-            pairs.append((part, self._region.array(offset, part.shape, part.dtype)))
-            offset += array_bytes(part.shape, part.dtype)
-        return pairs
-
-    def close(self) -> None:
-        self._region.discard()

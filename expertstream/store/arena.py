@@ -3,8 +3,8 @@
 import ctypes
 from collections.abc import Iterable
 
-from expertstream.platform.memory import Region, round_up
-from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
+from expertstream.platform.memory import HUGE_PAGE, Region, round_up
+from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout, slots_needed
 
 SECTOR = 4096  # direct reads are aligned to this, which suits both common sector sizes
 _POPULATE_BYTES = 64 << 20  # at a time, so that Ctrl-C is heard
@@ -15,25 +15,20 @@ def footprint(slot_bytes: int) -> int:
     return round_up(slot_bytes + SECTOR - 1, SECTOR)
 
 
-def slots_needed(layout: Layout) -> list[int]:
-    """For each pool, the slots that would hold every slice. More are never used."""
-    pools = [layout.pool_of(size) for sizes in layout.slice_bytes for size in sizes]
-    return [pools.count(pool) * layout.experts for pool in range(len(layout.pools))]
-
-
 def arena_bytes(layout: Layout) -> int:
     pairs = zip(layout.pools, slots_needed(layout), strict=True)
     return sum(footprint(pool.slot_bytes) * min(pool.slots, needed) for pool, needed in pairs)
 
 
 class Arena:
-    """Each pool has addresses for every slice, and memory for its slots, so a resize moves none."""
+    """Each pool has addresses for the most that it can hold, and memory for the slots it has."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, most_bytes: int) -> None:
         self._strides = [footprint(pool.slot_bytes) for pool in layout.pools]
         self._needed = slots_needed(layout)
         self._regions = [
-            Region(n * size) for n, size in zip(self._needed, self._strides, strict=True)
+            Region(min(n * size, most_bytes))
+            for n, size in zip(self._needed, self._strides, strict=True)
         ]
         self._starts = [region.address for region in self._regions]
         self.resize(layout, [])
@@ -51,7 +46,7 @@ class Arena:
             for pool, needed, stride in zip(layout.pools, self._needed, self._strides, strict=True)
         ]
         for region, size in zip(self._regions, self._sizes, strict=True):
-            region.discard(size)
+            region.discard(round_up(size, HUGE_PAGE))  # a split one could be made whole again
 
     def populate(self) -> None:
         for region, size in zip(self._regions, self._sizes, strict=True):

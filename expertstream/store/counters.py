@@ -1,6 +1,7 @@
 """What a store has done so far."""
 
-from dataclasses import astuple, dataclass
+import operator
+from dataclasses import dataclass
 
 __all__ = ["Counters"]
 
@@ -21,10 +22,10 @@ class Counters:
     prefetch_wasted: int = 0
 
     def __add__(self, other: "Counters") -> "Counters":
-        return Counters(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Counters(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "Counters") -> "Counters":
-        return Counters(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Counters(*map(operator.sub, vars(self).values(), vars(other).values()))
 
     @property
     def hit_rate(self) -> float:

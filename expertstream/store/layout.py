@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from expertstream.errors import SettingsError
 
-__all__ = ["INDEX_BITS", "INDEX_MASK", "Layout", "Pool", "fit_layout", "uniform_layout"]
+__all__ = [
+    "INDEX_BITS",
+    "INDEX_MASK",
+    "Layout",
+    "Pool",
+    "fit_layout",
+    "slots_needed",
+    "uniform_layout",
+]
 
 # A slot's id is `pool << INDEX_BITS | index`, so resizing one pool renumbers no other.
 INDEX_BITS = 24
@@ -61,6 +69,14 @@ class Layout:
     def pool_of(self, size: int) -> int:
         """The number of the smallest pool that holds a slice of this size."""
         return min((p.slot_bytes, i) for i, p in enumerate(self.pools) if p.slot_bytes >= size)[1]
+
+
+def slots_needed(layout: Layout) -> list[int]:
+    """For each pool, the slots that would hold every slice. More are never used."""
+    needed = [0] * len(layout.pools)
+    for size, count in Counter(size for sizes in layout.slice_bytes for size in sizes).items():
+        needed[layout.pool_of(size)] += count * layout.experts
+    return needed
 
 
 def slice_too_large(needed: int, slot_bytes: int) -> SettingsError:

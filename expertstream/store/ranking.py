@@ -1,8 +1,13 @@
 """What the table and a policy share.
 
 A policy only ranks experts; it never sees a slot. After each `observe` the table calls its kernel
-with `(layer, tokens, k)`. The kernel reads the routing from `ids`, and may rewrite that layer's row
-of `worth` and any of `bias`. The victim is the idle slice with the least `worth + bias`.
+with `(layer, ticks, uses)`. The kernel reads so many uses from `ids` and `ages`, and may rewrite
+that layer's row of `worth` and any of `bias`. The victim is the idle slice with the least
+`worth + bias`.
+
+Time goes in ticks: one for each token of a sequence. Rows of different sequences in one pass are at
+the same time, so a pass lasts as many ticks as its longest run of rows, and an expert is used at
+most once in a tick.
 
 Since one call changes one row, the table can remember each layer's cheapest expert, and finding a
 victim costs O(layers + experts), however many slots there are.
@@ -25,15 +30,17 @@ MAX_WORTH = 1e15
 PASSING = -MAX_WORTH / 2
 
 # Entries of `Ranking.facts`.
-NOW = 0  # the number of the batch's last token, counted over the table's life
+NOW = 0  # the batch's last tick, counted over the table's life
 PROMPT = 1  # whether the batch is part of a prompt
 CAPACITY = 2  # whole experts that the slots hold
 LAST_LAYER = 3  # the layer observed last
 KEPT = 4  # set by a policy: how much of the capacity a prompt's waves should leave alone
+TOP_K = 5  # the experts of one token
 
 
 class Ranking(NamedTuple):
-    ids: I32x1  # [tokens * k]
+    ids: I32x1  # [uses], oldest first
+    ages: I32x1  # [uses]: how many ticks before the last
     worth: F64x2  # [layer, expert]
     bias: F64x1  # [layer]
     facts: I64x1
@@ -43,7 +50,7 @@ class Ranking(NamedTuple):
 
 def new_ranking(layers: int, experts: int, prior: F64x2 | None = None) -> Ranking:
     prior = np.zeros((layers, experts)) if prior is None else np.array(prior, np.float64)
-    facts = np.zeros(5, np.int64)
+    facts = np.zeros(6, np.int64)
     facts[LAST_LAYER] = layers
     ids = np.zeros(max(MAX_IDS, experts), np.int32)
-    return Ranking(ids, prior - 1.0, np.zeros(layers), facts, prior, np.zeros(1))
+    return Ranking(ids, ids.copy(), prior - 1.0, np.zeros(layers), facts, prior, np.zeros(1))

@@ -1,5 +1,6 @@
 """The slot store: a table, the memory behind it, and the reads that fill it."""
 
+import sys
 import time
 from collections.abc import Sequence
 
@@ -44,11 +45,12 @@ class Store:
         policy: PolicyOptions,
         io: str,
         prior: F64x2 | None = None,
+        most_bytes: int = sys.maxsize,
     ) -> None:
         self.layers = layers
         self.table = Table(layout, policy, prior)
         self.reader = Reader(io, tower_files(dict(enumerate(layers))))
-        self.arena = Arena(layout)
+        self.arena = Arena(layout, most_bytes)
         # By layer, expert and part. An entry is set with its read, so a hit costs nothing here.
         self.addresses = [np.zeros((each.experts, len(each.towers)), np.int64) for each in layers]
         self.waited_ns = 0
@@ -127,8 +129,9 @@ class Store:
         return len(reads)
 
     def is_absent(self, layer: int, expert: int) -> bool:
-        """Whether this expert would need a read. Its slices come and go together."""
-        return self.table.state.slot.item(layer, expert, 0) < 0
+        """Whether this expert would need a read, for any of its slices."""
+        slots = self.table.state.slot[layer, expert].tolist()
+        return min(slots[: len(self.layers[layer].towers)]) < 0
 
     def _collect(self, wait: bool) -> None:
         start = time.perf_counter_ns()
@@ -164,6 +167,14 @@ class Store:
         self.table.abandon()
         while self._open:
             self.close_step(self._open[-1])
+
+    def lend(self, layout: Layout) -> None:
+        """Resize with no copy, and no wait but for reads into the slots that go."""
+        while self.table.reading_beyond(layout):
+            self._collect(wait=True)
+        with uninterrupted():
+            self.table.lend(layout)
+            self.arena.resize(layout, [])
 
     def resize(self, layout: Layout) -> None:
         self.settle()

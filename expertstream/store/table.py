@@ -11,7 +11,7 @@ It knows no bytes and no files, so the runtime and the simulator run this same c
 A table is not thread-safe: its owner makes one call at a time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from expertstream.compute.jit import Call, F64x2, I32x1, I32x2
 from expertstream.errors import InputError
 from expertstream.store import table_kernels as kernels
 from expertstream.store.counters import Counters
-from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout
+from expertstream.store.layout import INDEX_BITS, INDEX_MASK, Layout, slots_needed
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.ranking import CAPACITY, KEPT, PROMPT, Ranking, new_ranking
 from expertstream.store.table_kernels import (
@@ -65,6 +65,7 @@ class Calls(NamedTuple):
     prefetch: Call
     warm: Call
     blocked: Call
+    set_room: Call
 
 
 class Table:
@@ -97,7 +98,12 @@ class Table:
         state, ranking, update = self.state, self.ranking, self._update
         self.calls = Calls(
             kernels.observe.bind(
-                state, ranking, self.routing_counts, update.address, update.frame_address
+                state,
+                ranking,
+                self.routing_counts,
+                _zeros(self.layout.experts),
+                update.address,
+                update.frame_address,
             ),
             [kernels.acquire.bind(state, ranking, step) for step in self.buffers],
             [kernels.release.bind(state, ranking.worth, step.experts) for step in self.buffers],
@@ -105,6 +111,7 @@ class Table:
             kernels.prefetch.bind(state, ranking, self._asked, self._reads, True),
             kernels.prefetch.bind(state, ranking, self._asked, self._reads, False),
             kernels.blocked.bind(state, self._asked),
+            kernels.set_room.bind(state),
         )
         step = self.calls.observe, self.calls.acquire[0], self.calls.release[0]
         self.entries[:] = [(call.address, call.frame_address) for call in step]
@@ -121,18 +128,34 @@ class Table:
             )
         return result
 
-    def observe(self, layer: int, ids: I32x2, prompt: bool = False) -> None:
-        """Show the policy a layer's routing, [tokens, k], once per batch and before its steps."""
-        tokens, k = ids.shape
+    def observe(
+        self, layer: int, ids: I32x2, prompt: bool = False, runs: Sequence[int] | None = None
+    ) -> None:
+        """Show the policy a layer's routing, [rows, k], once per batch and before its steps.
+
+        `runs` gives the rows of each sequence, if there are several.
+        """
         if not ids.size:
             return
-        shown = self.ranking.ids
-        if ids.size > len(shown):
-            tokens = len(shown) // k
-            ids = ids[-tokens:]
-        shown[: ids.size] = ids.ravel()
-        self.ranking.facts[PROMPT] = prompt
-        self._checked(self.calls.observe(layer, tokens, k), layer)
+        (rows, k), shown = ids.shape, self.ranking
+        if rows == 1:  # for every layer of a decoded token, so without the sorting
+            shown.ids[:k], shown.ages[:k] = ids[0], 0
+        else:
+            ages = row_ages(runs or [rows])
+            order = np.argsort(-ages, kind="stable")[-(len(shown.ids) // k) :]
+            rows = len(order)
+            shown.ids[: rows * k], shown.ages[: rows * k] = (
+                ids[order].ravel(),
+                ages[order].repeat(k),
+            )
+        shown.facts[PROMPT] = prompt
+        self._checked(self.calls.observe(layer, rows, k), layer)
+
+    def absent_slices(self, layer: int) -> np.ndarray:
+        """For each expert, how many of its slices would need a read."""
+        return (self.state.slot[layer, :, : len(self.layout.slice_bytes[layer])] == NONE).sum(
+            axis=1
+        )
 
     def order(self, layer: int, experts: I32x1) -> None:
         """Sort a prompt's distinct experts, in place, into the order in which to run them.
@@ -217,6 +240,22 @@ class Table:
         call = self.calls.prefetch if guess else self.calls.warm
         return self._reads[: self._checked(call(layer, len(experts), limit), layer)]
 
+    def reading_beyond(self, layout: Layout) -> bool:
+        """Whether a read holds a slot that this layout lacks."""
+        if not self.loading:
+            return False
+        slots = self.state.slot[self.state.flags & kernels.FILLING != 0]
+        return bool((slots & INDEX_MASK >= _usable(layout)[slots >> INDEX_BITS]).any())
+
+    def lend(self, layout: Layout) -> None:
+        """Change the pools' slot counts and move nothing: what the last slots hold is evicted."""
+        if any(self._steps) or self.reading_beyond(layout):
+            raise RuntimeError("only slots that no step and no read holds can be lent")
+        for pool, room in enumerate(_usable(layout).tolist()):
+            self.calls.set_room(pool, room)
+        self.layout = layout
+        self._count_capacity()
+
     def resize(self, layout: Layout) -> list[tuple[int, int]]:
         """Change the pools' slot counts, keeping the slices that are worth most.
 
@@ -229,7 +268,7 @@ class Table:
         s, usable, moves = self.state, _usable(layout), []
         worth = self.ranking.worth + self.ranking.bias[:, None] + s.nudge
         slots, flags = s.slot.reshape(-1), s.flags.reshape(-1)
-        owner = np.full((len(usable), max(1, usable.max())), NONE, np.int32)
+        owner = np.full_like(s.owner, NONE)
         for pool, room in enumerate(usable):
             held = np.sort(s.owner[pool][s.owner[pool] != NONE])
             held = held[np.argsort(-worth.reshape(-1)[held // layout.parts], kind="stable")]
@@ -289,6 +328,12 @@ class Table:
         assert done.prefetches == done.prefetch_hits + done.prefetch_wasted + s.guesses.sum()
 
 
+def row_ages(runs: Sequence[int] | np.ndarray) -> np.ndarray:
+    """For each row, how many more its sequence has in the pass."""
+    ends = np.cumsum(runs)
+    return np.repeat(ends - 1, runs) - np.arange(ends[-1])
+
+
 def new_routing_counts(layers: int, experts: int) -> RoutingCounts:
     return RoutingCounts(np.zeros((layers, experts), np.int64), np.zeros(layers, np.int64))
 
@@ -309,9 +354,7 @@ def _shape(layout: Layout) -> object:
 
 def _usable(layout: Layout) -> np.ndarray:
     """Slots per pool, less those beyond one for each of its slices."""
-    pools = [layout.pool_of(size) for sizes in layout.slice_bytes for size in sizes]
-    slices = np.bincount(pools, minlength=len(layout.pools)) * layout.experts
-    return np.minimum(slices, [pool.slots for pool in layout.pools])
+    return np.minimum(slots_needed(layout), [pool.slots for pool in layout.pools])
 
 
 def _empty_state(layout: Layout) -> State:
@@ -325,7 +368,7 @@ def _empty_state(layout: Layout) -> State:
         "size": size,
         "slot": _zeros(layers, experts, parts) + NONE,
         "flags": _zeros(layers, experts, parts),
-        "owner": _zeros(len(usable), max(1, usable.max())) + NONE,
+        "owner": _zeros(len(usable), max(slots_needed(layout))) + NONE,
         "pins": _zeros(layers, experts),
         "nudge": np.zeros((layers, experts)),
         "tally": np.zeros(kernels.IN_FLIGHT + 1, np.int64),

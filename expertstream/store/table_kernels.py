@@ -14,7 +14,7 @@ from expertstream.compute.jit import (
     kernel,
 )
 from expertstream.store.layout import INDEX_BITS, INDEX_MASK
-from expertstream.store.ranking import LAST_LAYER, MAX_WORTH, NOW, PASSING, Ranking
+from expertstream.store.ranking import LAST_LAYER, MAX_WORTH, NOW, PASSING, TOP_K, Ranking
 
 # What a step found, per slice.
 HIT, MISS, LOADING, EXHAUSTED, ABSENT = range(5)
@@ -208,18 +208,27 @@ def observe(
     s: State,
     ranking: Ranking,
     counts: RoutingCounts,
+    last_age: I32x1,
     policy: int,
     frame: int,
 ) -> int:
+    """`ranking.ids` and `ages` come with every row's experts, and are left with each use once."""
     if not in_range(s, layer, ranking.ids, tokens * k):
         return REFUSED
+    ticks, uses = ranking.ages[0] + 1, 0
     if layer <= ranking.facts[LAST_LAYER]:  # a new pass
-        ranking.facts[NOW] += tokens
-    ranking.facts[LAST_LAYER] = layer
+        ranking.facts[NOW] += ticks
+    ranking.facts[LAST_LAYER], ranking.facts[TOP_K] = layer, k
+    counts.tokens[layer] += tokens
     for position in range(tokens * k):
         counts.uses[layer, ranking.ids[position]] += 1
-    counts.tokens[layer] += tokens
-    invoke(policy, frame, layer, tokens, k)
+        last_age[ranking.ids[position]] = ticks
+    for position in range(tokens * k):
+        expert, age = ranking.ids[position], ranking.ages[position]
+        if last_age[expert] != age:
+            last_age[expert], ranking.ids[uses], ranking.ages[uses] = age, expert, age
+            uses += 1
+    invoke(policy, frame, layer, ticks, uses)
     forget_layer(s, layer)
     return 0
 
@@ -334,6 +343,25 @@ def prefetch(
     for position in range(count):
         unpin(s, layer, experts[position], True)
     return rows
+
+
+@kernel
+def set_room(pool: int, room: int, /, s: State) -> int:
+    """Let a pool use its first so many slots. Those beyond must be idle, and lose their slices."""
+    experts, parts = s.slot.shape[1:]
+    for index in range(room, s.owner.shape[1]):
+        owner = s.owner[pool, index]
+        if owner != NONE:
+            layer, expert, part = owner // parts // experts, owner // parts % experts, owner % parts
+            count_idle(s, layer, expert, part, -1)
+            vacate(s, layer, expert, part)
+            s.tally[EVICTIONS] += 1
+    s.free_count[pool] = 0
+    for index in range(room - 1, -1, -1):  # the lowest is used first, and lent last
+        if s.owner[pool, index] == NONE:
+            s.free[pool, s.free_count[pool]] = index
+            s.free_count[pool] += 1
+    return 0
 
 
 @kernel

@@ -7,7 +7,7 @@ returns the calls and whatever text follows them, or raises ValueError.
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -157,3 +157,22 @@ def _typed(text: str, schema: Any) -> Any:
         return _JSON.decode(spelling.strip())
     except ValueError:
         return text
+
+
+class ToolSchemas(Mapping[str, Any]):
+    """Tools' parameter schemas by name, kept as JSON, which is many times smaller than objects."""
+
+    def __init__(self, tools: Sequence[Mapping[str, Any]] | None) -> None:
+        functions = [tool.get("function", tool) for tool in tools or ()]
+        self._texts = {
+            f.get("name"): json.dumps(f.get("parameters"), default=dict) for f in functions
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        return json.loads(self._texts[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self._texts)

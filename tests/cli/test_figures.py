@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from expertstream.cli import figures
-from expertstream.generate.completion import PhaseUsage, Usage
+from expertstream.generate.request import Usage
+from expertstream.runtime.meter import PhaseUsage
 from expertstream.store.counters import Counters
 
 

@@ -20,7 +20,7 @@ def store(monkeypatch):
 
 def decode(ahead, store, tokens, waiting):
     for _ in range(tokens):
-        guessed = ahead.begin_pass(prompt=False)
+        guessed = ahead.begin_pass(one_token=True)
         store.now += 1000
         store.waited_ns += waiting * 1000
         ahead.end_pass()
@@ -31,7 +31,7 @@ def test_it_runs_only_while_tokens_wait_for_the_disk(store):
     ahead = Lookahead(store, None)
     assert not decode(ahead, store, 30, waiting=0.15)
     assert decode(ahead, store, 5, waiting=0.5)
-    assert not ahead.begin_pass(prompt=True)
+    assert not ahead.begin_pass(one_token=False)
     assert decode(ahead, store, 30, waiting=0.15)
     assert not decode(ahead, store, 10, waiting=0.02)
 

@@ -32,7 +32,7 @@ def trace_of(*requests, experts=16, prompt=0):
     rows, ids = [], []
     for request, routed in enumerate(map(np.asarray, requests)):
         for layer, batch, is_prompt, position in batches_of(routed, prompt):
-            rows.append((request, is_prompt, layer, position, *batch.shape, 0, 0))
+            rows.append((request, is_prompt, layer, position, *batch.shape, 0, 0, False))
             ids += batch.ravel().tolist()
     layers = routed.shape[1]
     sizes = ((100, 100, 150),) * layers
@@ -43,7 +43,6 @@ def write_own(path, routed, experts=16, prompt=0):
     sizes = ((100, 100, 150),) * routed.shape[1]
     writer = TraceWriter(path, "toy", experts, sizes, PolicyOptions())
     writer.layout(uniform_layout(experts, sizes, 30, 150))
-    writer.request()
     for batch in batches_of(routed, prompt):
         writer.batch(*batch, 2, 2)
     writer.summary(Counters(hits=1), fixed_bytes=1 << 20, compute_s=1e-4, disk_bytes_per_s=1e6)

@@ -35,7 +35,7 @@ def test_our_format_reads_back(tmp_path, experts):
     routed = routing(40, experts=experts, skew=0)
     trace = read_trace(write_own(tmp_path / "t", routed, experts, prompt=5))
     assert_same(trace, trace_of(routed, experts=experts, prompt=5))
-    assert (trace.run.layouts[0].slots, trace.run.counters.hits) == (30, 1)
+    assert (trace.run.layout.slots, trace.run.counters.hits) == (30, 1)
     assert (trace.tokens("prompt"), trace.tokens("decode")) == (5, 35)
 
 

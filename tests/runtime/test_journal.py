@@ -37,7 +37,7 @@ def record(source, path, resize_to=None, **knobs):
 def test_a_replay_gives_exactly_the_runs_counters(tiny_gguf, tmp_path, policy):
     trace, stats = record(tiny_gguf, tmp_path / "t", slots=60, policy=policy, batch=16)
     assert stats.hits and stats.evictions
-    assert Replayer(trace).replay(trace.run.layouts[0], trace.run.policy).total == stats
+    assert Replayer(trace).replay(trace.run.layout, trace.run.policy).total == stats
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_both_paths_record_the_same_routing(tiny_gguf, tmp_path):
     assert grouped.ids.tolist() == streamed.ids.tolist()
     assert (grouped.tokens("prompt"), grouped.tokens("decode")) == (60, 40)
     assert grouped.batches[["request", "position"]][-1].item() == (1, 49)
-    assert grouped.run.compute_s and not grouped.run.layouts
+    assert grouped.run.compute_s and not grouped.run.layout
 
 
 def test_a_trace_can_be_read_while_its_run_is_alive(tiny_gguf, tmp_path):

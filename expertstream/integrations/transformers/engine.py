@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -11,12 +11,15 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from expertstream.checkpoint import Checkpoint, open_checkpoint
-from expertstream.errors import CheckpointError
 from expertstream.integrations.transformers.loading import load_model
 from expertstream.integrations.transformers.widening import WidenedProducts
+from expertstream.kernels.attention import PAGE
 from expertstream.model import Model
-from expertstream.runtime.backend import PromptProgress
+from expertstream.platform.memory import round_up
+from expertstream.runtime.backend import Report, Rows, not_finite
+from expertstream.runtime.runner import Runner
 from expertstream.settings import Settings, resolve
+from expertstream.state.pages import common_length
 from expertstream.text import tokenizer_memory_estimate
 
 
@@ -30,82 +33,142 @@ def load(source: str | os.PathLike[str], **knobs: Any) -> Model:
 
 
 class TorchEngine:
-    """A `Backend` with one cache. It computes the tokens that the cache lacks."""
+    """A `Backend` with one cache, which sequences take turns to use."""
+
+    parallel = 1
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint = checkpoint
         self._model = load_model(checkpoint, settings, {}, tokenizer_memory_estimate(checkpoint))
-        self.runtime = self._model.expertstream.runtime
-        self.context: int = self.runtime.plan.context
+        self.runner: Runner = self._model.expertstream.runner
+        self.context = self.runner.plan.context
         self.vocabulary_size: int = self._model.get_input_embeddings().weight.shape[0]
         arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"
-        keeps = "logits_to_keep" in arguments
-        self._options: dict[str, Any] = {"use_cache": True} | (
-            {"logits_to_keep": 1} if keeps else {}
-        )
+        self._keeps_some_logits = "logits_to_keep" in arguments
         # transformers' first-generation Mamba forgets its state when given several tokens at once.
         self._resumes = not hasattr(self._model.config.get_text_config(), "mamba_dt_rank")
         self._cache: Any = None
-        self._held: list[int] = []  # the tokens in the cache
+        self.held: list[int] = []  # the tokens in the cache
+        self._borrowed = 0  # bytes, for it
+        self._request = -1
+        self.owner: _State | None = None  # whose tokens those are
 
-    def logits(
-        self, before: list[int], new: Sequence[int], progress: PromptProgress | None = None
-    ) -> np.ndarray:
-        tokens = [*before, *new]
-        self._rewind(tokens)
-        new, batch = tokens[len(self._held) :], self.runtime.plan.batch
-        if len(new) > 1 and not self._resumes:
-            self._cache, self._held, new, batch = None, [], tokens, len(tokens)
-        if progress:
-            progress(0, len(new))
-        for done in range(0, len(new), batch):
-            piece = new[done : done + batch]
+    def new_state(self) -> "_State":
+        return _State(self)
 
-            def report(share: float, done: int = done, size: int = len(piece)) -> None:
-                if progress:
-                    progress(done + int(share * size), len(new))
+    def admits(self, tokens: list[int], running: Sequence[tuple[Any, int]]) -> bool:
+        return True
 
-            logits = self._advance(piece, report)
-        return logits
+    def most_rows(self) -> int:
+        return self.runner.plan.batch if self._resumes else self.context
 
-    def begin_answer(self, tokens: list[int]) -> None:
-        """No snapshot is kept: a cache that cannot be cropped starts again."""
+    def start(self, rows: Sequence[Rows]) -> "_Forward":
+        (one,) = rows
+        if one.request != self._request:
+            self._request = one.request
+            self._model.expertstream.begin_request()
+        return _Forward(self, one)
 
-    def end_answer(self, tokens: list[int]) -> None:
-        """There is no housekeeping to do."""
+    def forget(self) -> None:
+        self._cache, self.held = None, []
 
-    def _rewind(self, tokens: list[int]) -> None:
-        """Keep what the cache has of these tokens, short of the last, whose logits are wanted."""
-        held, limit = self._held, min(len(self._held), len(tokens) - 1)
-        common = next((i for i in range(limit) if held[i] != tokens[i]), limit)
-        if common == len(held):
+    def tidy(self) -> None:
+        self.runner.ledger.settle()
+
+    def borrow_for(self, tokens: int) -> bool:
+        """Have the ledger lend what a cache of this length takes, by our estimate."""
+        needs, plan, ledger = self.runner.needs, self.runner.plan, self.runner.ledger
+        wanted = needs.cache_bytes(min(round_up(tokens, PAGE), self.context), plan.batch)
+        if (more := min(wanted, plan.cache_bytes) - self._borrowed) < 0:
+            ledger.give(-more)
+        elif not ledger.take(more):
+            return False
+        self._borrowed += more
+        return True
+
+    def rewind(self, tokens: list[int]) -> None:
+        """Keep what the cache has of these tokens, if it can go on from there."""
+        held, common = self.held, common_length(self.held, tokens)
+        usable = self._resumes or common == len(tokens)
+        if common == len(held) and usable:
             return
-        cache, self._cache, self._held = self._cache, None, []
-        if common and _can_crop(cache):
+        cache = self._cache
+        self.forget()
+        if common and usable and _can_crop(cache):
             with torch.no_grad():
                 cache.crop(common - len(held))
-            self._cache, self._held = cache, held[:common]
+            self._cache, self.held = cache, held[:common]
 
-    def _advance(self, tokens: Sequence[int], report: Any) -> np.ndarray:
+    def advance(self, tokens: list[int], outputs: int, report: Report | None) -> np.ndarray:
+        """Append tokens to the cache, and return the logits after so many of the last."""
         # A pass that fails or is cancelled leaves the cache with layers of unequal length.
-        cache, held, self._cache, self._held = self._cache, self._held, None, []
+        cache, held = self._cache, self.held
+        self.forget()
         self._model.expertstream.on_layer = report
         widen = WidenedProducts.pays(self._model.dtype, len(tokens))
+        options = {"use_cache": True, self._cache_name: cache}
+        options |= {"logits_to_keep": max(1, outputs)} if self._keeps_some_logits else {}
         try:
             with torch.no_grad(), WidenedProducts() if widen else nullcontext():
-                options = self._options | {self._cache_name: cache}
                 output = self._model(input_ids=torch.tensor([tokens]), **options)
         finally:
             self._model.expertstream.on_layer = None
-        logits = output.logits[0, -1].float()
+        logits = output.logits[0, -max(1, outputs) :].float()
         if not logits.max().isfinite():
-            raise CheckpointError(
-                f"{self.checkpoint.name} gave values that are not finite. "
-                "Its weights are probably damaged: download it again."
-            )
-        self._cache, self._held = getattr(output, self._cache_name), [*held, *tokens]
-        return logits.numpy()
+            raise not_finite(self.checkpoint)
+        self._cache, self.held = getattr(output, self._cache_name), held + tokens
+        return logits.numpy()[len(logits) - outputs :]
+
+
+class _State:
+    """What the engine's cache holds, for as long as this sequence has it."""
+
+    def __init__(self, engine: TorchEngine) -> None:
+        self._engine, self.marks = engine, set[int]()
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._tokens if self._engine.owner is self else []
+
+    def resume(self, tokens: list[int], answering: bool = False) -> None:
+        self._engine.rewind(tokens)
+        self._engine.owner, self._tokens = self, self._engine.held
+
+    def cut(self, rows: int) -> int:
+        return rows
+
+    def reserve(self, tokens: list[int], more: bool = False) -> bool:
+        if self._engine.owner is not self:  # it has lost the cache, and starts again
+            self.resume([])
+        return self._engine.borrow_for(len(self.tokens) + len(tokens))
+
+    def commit(self, rows: int) -> None:
+        if len(self.tokens) + rows < len(self._engine.held):
+            self._engine.rewind(self._engine.held[: len(self.tokens) + rows])
+        self._tokens = self._engine.held
+
+    def free(self, to_disk: bool = False) -> None:
+        if self._engine.owner is self:
+            self._engine.owner = None
+
+
+class _Forward:
+    def __init__(self, engine: TorchEngine, rows: Rows) -> None:
+        self._engine, self._rows, self._logits = engine, rows, np.zeros(0)
+
+    def advance(self, report: Report | None, pausing: bool) -> bool:
+        self._logits = self._engine.advance(self._rows.tokens, self._rows.outputs, report)
+        return True
+
+    def asked(self) -> np.ndarray:
+        return np.zeros((0, 2), np.int64)
+
+    def logits(self, sequence: int) -> Iterator[np.ndarray]:
+        return iter(self._logits)
+
+    def finish(self, kept: Sequence[int]) -> None:
+        self._rows.state.commit(kept[0])
 
 
 def _can_crop(cache: Any) -> bool:

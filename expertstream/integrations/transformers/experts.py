@@ -22,9 +22,10 @@ from expertstream.integrations.transformers.guessing import find_guesser
 from expertstream.integrations.transformers.towers import with_biases
 from expertstream.kernels.activation import Activation
 from expertstream.moe.hosted import HostedTowers
+from expertstream.moe.path import Segment
 from expertstream.moe.streamed import Streamed
 from expertstream.platform import system
-from expertstream.runtime.plan import DEFAULT_CONTEXT, Needs
+from expertstream.runtime.plan import USUAL_CONTEXT, Needs
 from expertstream.settings import Settings
 
 NO_TRAINING = "a model with streamed experts cannot be trained: they have no gradients"
@@ -67,18 +68,18 @@ class TorchExperts(Experts):
             if layers[before].width == layers[number].width
             and (guesser := find_guesser(model, numbers[before], numbers[number], layers[number]))
         }
-        super().__init__(layers, Activation(), settings, checkpoint.files)
-        self.runtime = self._runtime
+        super().__init__(checkpoint, layers, Activation(), settings)
+        self.runner = self._runner
         self._team: BorrowedTeam | None = None
         with contextlib.suppress(AttributeError):  # a torch without OpenMP leaves us our own pool
-            self._team = BorrowedTeam(self.runtime.processor.pool, ctypes.CDLL(torch._C.__file__))
+            self._team = BorrowedTeam(self.runner.processor.pool, ctypes.CDLL(torch._C.__file__))
         for done, (number, path) in enumerate(numbers.items(), 1):
             forward = functools.partial(self._forward, number, done / len(numbers))
             model.get_submodule(path).forward = forward
 
     def _needs(self, guest: Needs) -> Needs:
-        context = self._config.get("max_position_embeddings") or DEFAULT_CONTEXT
-        if self._text_bytes is None and not self._runtime.settings.context:
+        context = self._config.get("max_position_embeddings") or USUAL_CONTEXT
+        if self._text_bytes is None and not self._runner.settings.context:
             context = min(context, _CALLERS_CONTEXT)
         per_token = _ACTIVATIONS_PER_TOKEN * 4 * self._config.get("hidden_size", 0)  # torch's
         return replace(
@@ -87,17 +88,20 @@ class TorchExperts(Experts):
             text_bytes=(self._text_bytes or 0) + TORCH_BYTES,
             cache_bytes=functools.partial(_cache_bytes, self._config, self._itemsize),
             trained_context=context,
+            fixed_cache=self._text_bytes is None,
         )
 
-    def _play(self, layer: int, tape: Tape, inputs: list[np.ndarray], prompt: bool) -> None:
-        def choose() -> Tape:
-            path, (x, ids, _) = self._runtime.path, inputs
+    def _run_pass(
+        self, layer: int, tape: Tape, inputs: list[np.ndarray], segments: list[Segment]
+    ) -> None:
+        def play() -> None:
+            path, (x, ids, _) = self._runner.path, inputs
             if isinstance(path, Streamed) and path.looks_ahead and layer in self._guessers:
                 index, guess = self._guessers[layer]
                 path.lookahead.expect(index, guess(x, ids.shape[1]))
-            return tape
+            tape.run()
 
-        self._runtime.run(choose, prompt, begins=layer == self._first, ends=layer == self._last)
+        self._runner.run(play, segments, begins=layer == self._first, ends=layer == self._last)
 
     def _forward(
         self, layer: int, share: float, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
@@ -106,7 +110,7 @@ class TorchExperts(Experts):
             raise InputError(f"{NO_TRAINING}. Call it under torch.no_grad().")
         arrays = x.detach().float().numpy(), ids.numpy(), weights.detach().float().numpy()
         team = self._team.helping(torch.get_num_threads()) if self._team else None
-        with self._runtime, team or contextlib.nullcontext():
+        with self._runner, team or contextlib.nullcontext():
             y = self(layer, *arrays)
         if self.on_layer:
             self.on_layer(share)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from expertstream.models.blocks.feed_forward import Dense, Routed, routing
 from expertstream.models.blocks.latent_attention import LatentAttention
 from expertstream.models.blocks.rotary import Rotary, rotary
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 _GLM_FLASH_VOCABULARY = 154_880
@@ -25,9 +26,9 @@ def build(source: Source) -> Decoder:
     def layer(n: int) -> Layer:
         attention = LatentAttention(source, n, rope, sharpness)
         if n < dense_layers:
-            return Layer(source, n, attention, Dense(source, n))
+            return usual_layer(source, n, attention, Dense(source, n))
         shared = Dense(source, n, "_shexp") if has_shared else None
-        return Layer(source, n, attention, Routed(source, n, choice, shared))
+        return usual_layer(source, n, attention, Routed(source, n, choice, shared))
 
     return Decoder(source, [layer(n) for n in source.layers], [rope])
 

@@ -8,11 +8,12 @@ from expertstream.kernels.activation import ACTIVATIONS
 from expertstream.kernels.gates import scale_by_expert, scale_by_weight
 from expertstream.kernels.rowwise import add, rms_norm, scale
 from expertstream.models.blocks.attention import Attention, sliding_windows
-from expertstream.models.blocks.feed_forward import Block, Dense, Routed, routing
+from expertstream.models.blocks.feed_forward import Dense, Routed, Transform, routing
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import plain_rotary, rotary, slow_down_by_tensor
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
 from expertstream.models.forward import Pass
+from expertstream.models.layer import Block, Layer
 from expertstream.models.source import Source
 
 ACTIVATION = ACTIVATIONS["geglu"]
@@ -35,7 +36,7 @@ class Experts(Routed):
         scale(p, x, x.shape[1] ** -0.5)
         return super().route(p, x)
 
-    def beside(self, p: Pass, x: F32x2, shared: Block) -> F32x2:
+    def beside(self, p: Pass, x: F32x2, shared: Transform) -> F32x2:
         ids, weights = self.route(p, x)
         scale_by_expert(p, weights, ids, self.factors)
         finish = p.path.start(p, self.layer, self.norm_before(p, x), ids)
@@ -44,26 +45,39 @@ class Experts(Routed):
         return y
 
 
-class GemmaLayer(Layer):
+class Mixer(Block):
+    mixes = True
+
     def __init__(self, source: Source, number: int, attention: Attention) -> None:
-        super().__init__(source, number, attention, Dense(source, number, "", ACTIVATION))
-        block, self.experts = f"blk.{number}", Experts(source, number)
-        self.after_attention = Norm(source, f"{block}.post_attention_norm")
+        self.attention = attention
+        self.before = Norm(source, f"blk.{number}.attn_norm")
+        self.after = Norm(source, f"blk.{number}.post_attention_norm")
+
+    def __call__(self, p: Pass, x: F32x2) -> None:
+        add(p, x, self.after(p, self.attention(p, self.before(p, x))))
+
+
+class FeedForward(Block):
+    """A dense block beside the experts."""
+
+    mixes = False
+
+    def __init__(self, source: Source, number: int) -> None:
+        block = f"blk.{number}"
+        self.dense, self.experts = Dense(source, number, "", ACTIVATION), Experts(source, number)
+        self.before_dense = Norm(source, f"{block}.ffn_norm")
         self.after_dense = Norm(source, f"{block}.post_ffw_norm_1")
         self.after_both = Norm(source, f"{block}.post_ffw_norm")
         name = f"{block}.layer_output_scale.weight"
         self.output_scale = source.weights.floats(name, 1) if source.weights.has(name) else None
 
-    def mix(self, p: Pass, x: F32x2) -> None:
-        add(p, x, self.after_attention(p, self.mixer(p, self.first_norm(p, x))))
-
-    def transform(self, p: Pass, x: F32x2) -> None:
+    def __call__(self, p: Pass, x: F32x2) -> None:
         add(p, x, self.after_both(p, self.experts.beside(p, x, self._dense)))
         if self.output_scale is not None:
             scale_by_weight(p, x, self.output_scale)
 
     def _dense(self, p: Pass, x: F32x2) -> F32x2:
-        return self.after_dense(p, self.feed_forward(p, self.second_norm(p, x)))
+        return self.after_dense(p, self.dense(p, self.before_dense(p, x)))
 
     def guess(self, p: Pass, x: F32x2) -> I32x2:
         return self.experts.route(p, x)[0]
@@ -88,7 +102,7 @@ def build(source: Source) -> Decoder:
             window=window,
             suffix="_swa" if window else "",
         )
-        return GemmaLayer(source, n, attention)
+        return [Mixer(source, n, attention), FeedForward(source, n)]
 
     cap = "final_logit_softcapping"
     return Decoder(

@@ -1,9 +1,10 @@
 """GLM-4.5 and its successors: leading dense layers, a shared expert, and biased sigmoid routing."""
 
 from expertstream.models.blocks.attention import Attention
-from expertstream.models.blocks.feed_forward import Block, Dense, Routed, routing
+from expertstream.models.blocks.feed_forward import Dense, Routed, Transform, routing
 from expertstream.models.blocks.rotary import rotary
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 
@@ -14,7 +15,7 @@ def build(source: Source) -> Decoder:
     has_shared = settings.count("expert_shared_count", least=0) > 0
     norm_heads = any(weights.has(f"blk.{n}.attn_q_norm.weight") for n in source.layers)
 
-    def feed_forward(n: int) -> Block:
+    def feed_forward(n: int) -> Transform:
         if n < dense_layers:
             return Dense(source, n)
         weights.require(f"blk.{n}.exp_probs_b.bias")
@@ -22,6 +23,6 @@ def build(source: Source) -> Decoder:
 
     def layer(n: int) -> Layer:
         attention = Attention(source, n, rope, norm_heads=norm_heads)
-        return Layer(source, n, attention, feed_forward(n), second_norm="post_attention_norm")
+        return usual_layer(source, n, attention, feed_forward(n), second_norm="post_attention_norm")
 
     return Decoder(source, [layer(n) for n in source.layers], [rope])

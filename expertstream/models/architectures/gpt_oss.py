@@ -4,7 +4,8 @@ from expertstream.kernels.activation import ACTIVATIONS
 from expertstream.models.blocks.attention import Attention, sliding_windows
 from expertstream.models.blocks.feed_forward import Routed, routing
 from expertstream.models.blocks.rotary import rotary
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 ACTIVATION = ACTIVATIONS["swiglu_clamped"]
@@ -26,6 +27,6 @@ def build(source: Source) -> Decoder:
                 weights.require(f"blk.{n}.{name}.bias")
         attention = Attention(source, n, rope, sinks=True, window=windows[n])
         experts = Routed(source, n, choice)
-        return Layer(source, n, attention, experts, second_norm="post_attention_norm")
+        return usual_layer(source, n, attention, experts, second_norm="post_attention_norm")
 
     return Decoder(source, [layer(n) for n in source.layers], [rope], may_tie=False)

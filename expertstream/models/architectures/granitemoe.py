@@ -3,7 +3,8 @@
 from expertstream.models.blocks.attention import Attention
 from expertstream.models.blocks.feed_forward import Dense, Routed, routing
 from expertstream.models.blocks.rotary import head_size, rotary
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 MODEL_TYPE = "granitemoe"
@@ -28,7 +29,7 @@ def build(source: Source) -> Decoder:
         shared = Dense(source, n, "_shexp") if has_shared else None
         attention = Attention(source, n, rope, scale=scale)
         experts = Routed(source, n, choice, shared)
-        return Layer(source, n, attention, experts, residual_scale=residual_scale)
+        return usual_layer(source, n, attention, experts, residual_scale=residual_scale)
 
     return Decoder(
         source,

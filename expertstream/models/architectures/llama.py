@@ -3,7 +3,8 @@
 from expertstream.models.blocks.attention import Attention
 from expertstream.models.blocks.feed_forward import Routed, routing
 from expertstream.models.blocks.rotary import rotary, slow_down_by_tensor
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 
@@ -14,6 +15,6 @@ def build(source: Source) -> Decoder:
     choice = routing(source)
 
     def layer(n: int) -> Layer:
-        return Layer(source, n, Attention(source, n, rope), Routed(source, n, choice))
+        return usual_layer(source, n, Attention(source, n, rope), Routed(source, n, choice))
 
     return Decoder(source, [layer(n) for n in source.layers], [rope])

@@ -3,7 +3,8 @@
 from expertstream.models.blocks.attention import Attention
 from expertstream.models.blocks.feed_forward import Routed, routing
 from expertstream.models.blocks.rotary import rotary
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 
@@ -13,6 +14,6 @@ def build(source: Source) -> Decoder:
     def layer(n: int) -> Layer:
         source.weights.require(f"blk.{n}.exp_probs_b.bias")
         attention = Attention(source, n, rope, norm_rows=True)
-        return Layer(source, n, attention, Routed(source, n, choice))
+        return usual_layer(source, n, attention, Routed(source, n, choice))
 
     return Decoder(source, [layer(n) for n in source.layers], [rope], may_tie=False)

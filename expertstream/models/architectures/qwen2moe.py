@@ -3,7 +3,8 @@
 from expertstream.models.blocks.attention import Attention
 from expertstream.models.blocks.feed_forward import GatedShared, Routed, routing
 from expertstream.models.blocks.rotary import rotary
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 
@@ -12,6 +13,6 @@ def build(source: Source) -> Decoder:
 
     def layer(n: int) -> Layer:
         experts = Routed(source, n, choice, GatedShared(source, n))
-        return Layer(source, n, Attention(source, n, rope), experts)
+        return usual_layer(source, n, Attention(source, n, rope), experts)
 
     return Decoder(source, [layer(n) for n in source.layers], [rope], may_tie=False)

@@ -1,9 +1,11 @@
 """Qwen3.5-MoE: most layers have a gated delta net, and every few have gated attention."""
 
+from expertstream.models.blocks.attention import gated_attention
 from expertstream.models.blocks.delta_net import DeltaNet, is_recurrent
 from expertstream.models.blocks.feed_forward import GatedShared, Routed, routing
-from expertstream.models.blocks.gated_attention import GatedAttention, sectioned_rotary
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.blocks.rotary import sectioned_rotary
+from expertstream.models.decoder import Decoder
+from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
 
@@ -11,8 +13,8 @@ def build(source: Source) -> Decoder:
     rope, choice = sectioned_rotary(source), routing(source, sigmoid=False, normalize=True)
 
     def layer(n: int) -> Layer:
-        mixer = DeltaNet(source, n) if is_recurrent(source, n) else GatedAttention(source, n, rope)
+        mixer = DeltaNet(source, n) if is_recurrent(source, n) else gated_attention(source, n, rope)
         experts = Routed(source, n, choice, GatedShared(source, n))
-        return Layer(source, n, mixer, experts, second_norm="post_attention_norm")
+        return usual_layer(source, n, mixer, experts, second_norm="post_attention_norm")
 
     return Decoder(source, [layer(n) for n in source.layers], [rope])

@@ -5,37 +5,32 @@ import numpy as np
 from expertstream.compute.jit import F32x2, I32x2
 from expertstream.kernels.activation import Curve
 from expertstream.kernels.by_head import copy
+from expertstream.models.blocks.attention import gated_attention
 from expertstream.models.blocks.delta_net import DeltaNet, is_recurrent
-from expertstream.models.blocks.feed_forward import Block, GatedShared, Routed, routing
-from expertstream.models.blocks.gated_attention import GatedAttention, sectioned_rotary
+from expertstream.models.blocks.feed_forward import GatedShared, Routed, Transform, routing
 from expertstream.models.blocks.hyper_connection import HyperConnection, stream_count
 from expertstream.models.blocks.indexer import Indexer
 from expertstream.models.blocks.ngram import NgramEmbedding, ngram_layer
-from expertstream.models.decoder import Decoder, Layer
+from expertstream.models.blocks.rotary import sectioned_rotary
+from expertstream.models.decoder import Decoder
 from expertstream.models.forward import Pass
+from expertstream.models.layer import Block, Layer
 from expertstream.models.source import Source
 
 
-class WideLayer(Layer):
-    """Has hyper-connections in place of norms and sums."""
+class Wide(Block):
+    """Has a hyper-connection in place of a norm and a sum."""
 
-    def __init__(self, source: Source, number: int, mixer: Block, experts: Routed) -> None:
-        self.mixer, self.experts = mixer, experts
-        self.ngrams = NgramEmbedding(source, number) if number == ngram_layer(source) else None
-        self.first = HyperConnection(source, "hc_attn", number)
-        self.second = HyperConnection(source, "hc_ffn", number)
+    def __init__(self, connection: HyperConnection, inner: Transform) -> None:
+        self.connection, self.inner, self.mixes = connection, inner, not isinstance(inner, Routed)
 
-    def mix(self, p: Pass, x: F32x2) -> None:
-        if self.ngrams:
-            with p.scope():
-                self.ngrams(p, x)
-        self.first.around(p, x, self.mixer)
+    def __call__(self, p: Pass, x: F32x2) -> None:
+        self.connection.around(p, x, self.inner)
 
-    def transform(self, p: Pass, x: F32x2) -> None:
-        self.second.around(p, x, self.experts)
-
-    def guess(self, p: Pass, x: F32x2) -> I32x2:
-        return self.experts.route(p, self.second(p, x))[0]
+    def guess(self, p: Pass, x: F32x2) -> I32x2 | None:
+        if isinstance(self.inner, Routed):
+            return self.inner.route(p, self.connection(p, x))[0]
+        return None
 
 
 class WideDecoder(Decoder):
@@ -44,22 +39,31 @@ class WideDecoder(Decoder):
         x = super().embed(p)[:, None]
         return copy(p, np.broadcast_to(x, (len(x), stream_count(self.source), x.shape[2])))
 
+    @property
+    def stream_width(self) -> int:
+        return stream_count(self.source) * self.source.width
+
 
 def build(source: Source) -> Decoder:
     settings = source.settings
     rope, choice = sectioned_rotary(source), routing(source, sigmoid=False, normalize=True)
 
-    def mixer(n: int) -> Block:
+    def mixer(n: int) -> Transform:
         if is_recurrent(source, n):
             return DeltaNet(source, n, gate=Curve.SIGMOID)
         if block_size := settings.count_of_layer("attention.compress_ratios", n, 0, least=0):
-            return GatedAttention(source, n, rope, Indexer(source, n, rope, block_size))
+            return gated_attention(source, n, rope, Indexer(source, n, rope, block_size))
         parts = "q_proj", "k_proj", "q_norm", "k_norm"
         source.weights.ignore(*(f"blk.{n}.indexer.{part}.weight" for part in parts))
-        return GatedAttention(source, n, rope)
+        return gated_attention(source, n, rope)
 
-    layers = [
-        WideLayer(source, n, mixer(n), Routed(source, n, choice, GatedShared(source, n)))
-        for n in source.layers
-    ]
+    def layer(n: int) -> Layer:
+        mixing, experts = mixer(n), Routed(source, n, choice, GatedShared(source, n))
+        return [
+            *([NgramEmbedding(source, n)] if n == ngram_layer(source) else []),
+            Wide(HyperConnection(source, "hc_attn", n), mixing),
+            Wide(HyperConnection(source, "hc_ffn", n), experts),
+        ]
+
+    layers = [layer(n) for n in source.layers]
     return WideDecoder(source, layers, [rope], final_norm=HyperConnection(source, "output_hc"))

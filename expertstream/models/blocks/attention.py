@@ -1,15 +1,17 @@
 """Grouped-query attention."""
 
 from expertstream.compute.jit import F32x2
-from expertstream.kernels.attention import Span, attend, write_kv
+from expertstream.kernels.activation import Activation, Curve, gated
+from expertstream.kernels.attention import attend, write_kv
+from expertstream.kernels.by_head import copy
 from expertstream.kernels.linear import linear, linears
+from expertstream.kernels.sparse_attention import attend_to_blocks
+from expertstream.models.blocks.indexer import Indexer
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary, head_size
 from expertstream.models.blocks.stacked import stacked
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
-
-NO_WINDOW = 2**40
 
 
 def sliding_windows(source: Source, period: int | None = None) -> list[int | None]:
@@ -35,6 +37,8 @@ class Attention:
         norm_values: bool = False,
         keys_as_values: bool = False,
         sinks: bool = False,
+        output_gate: bool = False,
+        indexer: Indexer | None = None,
         window: int | None = None,
         suffix: str = "",
     ) -> None:
@@ -44,6 +48,8 @@ class Attention:
         norm_values     values are normalised head by head, with no weight
         keys_as_values  the keys' matrix gives the values too
         sinks           each head has a learned score that competes with those of the tokens
+        output_gate     the query's projection also gives a gate on the output
+        indexer         a token sees only the blocks of positions that this picks for it
         suffix          of the settings that give the size of a head
         """
         settings, weights, block = source.settings, source.weights, f"blk.{layer}"
@@ -54,8 +60,9 @@ class Attention:
         self.size = size = head_size(source, suffix)
         settings.one_of(f"attention.value_length{suffix}", [size], size)
         self.rotary, self.scale = rotary, scale or size**-0.5
+        self.output_gate, self.indexer = output_gate, indexer
         q_rows, kv_rows = self.heads * size, self.kv_heads * size
-        rows = {"attn_q": q_rows, "attn_k": kv_rows} | (
+        rows = {"attn_q": q_rows * (1 + output_gate), "attn_k": kv_rows} | (
             {} if keys_as_values else {"attn_v": kv_rows}
         )
         self.projections = stacked(source, layer, "attn_qkv", source.width, **rows)
@@ -72,15 +79,34 @@ class Attention:
     def __call__(self, p: Pass, x: F32x2) -> F32x2:
         projected = linears(p, x, *self.projections)
         q, k, v = projected[0], projected[1], projected[-1]
+        if self.output_gate:
+            halves = q.reshape(len(x), self.heads, 2, self.size)
+            q = copy(p, halves[:, :, 0])
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(p, q), self.k_norm(p, k)
         if self.v_norm:
             v = self.v_norm(p, v)
-        span = Span(p.start, self.keys.pages, self.keys.window or NO_WINDOW)
-        keys, values = self.keys.array, self.values.array
-        write_kv(p, v, values, span)  # before the keys turn, which may be the same array
+        keys, values = p.cached(self.keys), p.cached(self.values)
+        write_kv(p, v, values)  # before the keys turn, which may be the same array
         self.rotary(p, q, self.heads)
         self.rotary(p, k, self.kv_heads)
-        write_kv(p, k, keys, span)
-        mixed = attend(p, q, self.heads, keys, values, self.size, span, self.scale, self.sinks)
+        write_kv(p, k, keys)
+        if self.indexer:
+            picks = self.indexer(p, x)
+            mixed = attend_to_blocks(p, q, self.heads, keys, values, self.scale, picks)
+        else:
+            cached = keys, values, self.size
+            mixed = attend(p, p.batch.sequences, q, self.heads, *cached, self.scale, self.sinks)
+        if self.output_gate:
+            mixed = gated(p, Activation(Curve.SIGMOID), copy(p, halves[:, :, 1]), mixed)
         return linear(p, mixed, self.out)
+
+
+def gated_attention(
+    source: Source, layer: int, rotary: Rotary, indexer: Indexer | None = None
+) -> Attention:
+    """As Qwen's hybrid models have it."""
+    scale = source.settings.number("attention.scale", head_size(source) ** -0.5)
+    return Attention(
+        source, layer, rotary, scale=scale, norm_heads=True, output_gate=True, indexer=indexer
+    )

@@ -20,4 +20,5 @@ class Convolution:
         self.history = source.cache.state((taps - 1) * dilation, channels)
 
     def __call__(self, p: Pass, x: F32x2) -> F32x2:
-        return convolve(p, x, self.taps, self.dilation, self.history.array)
+        """Call it within `p.recur`."""
+        return convolve(p, x, self.taps, self.dilation, p.carried(self.history))

@@ -1,5 +1,7 @@
 """Gated delta net: linear attention, whose memory is the same size however long the context."""
 
+from functools import partial
+
 from expertstream.compute.jit import F32x2
 from expertstream.kernels.activation import Activation, Curve, gated
 from expertstream.kernels.delta_rule import Forgetting, delta_rule, state_shape
@@ -41,11 +43,14 @@ class DeltaNet:
         )
         self.norm = Norm(source, f"{block}.ssm_norm", size)
         self.out = weights.matrix(f"{block}.ssm_out", width, inner)
-        self.gate, self.epsilon = Activation(gate), source.epsilon
+        self.gate, self.epsilon, self.size = Activation(gate), source.epsilon, size
         self.state = source.cache.state(*state_shape(heads, size))
 
     def __call__(self, p: Pass, x: F32x2) -> F32x2:
         qkv, gate, beta, alpha = linears(p, x, *self.inputs)
-        qkv = self.convolution(p, qkv)
-        mixed = delta_rule(p, qkv, alpha, beta, self.forgetting, self.epsilon, self.state.array)
+        mixed = p.recur(partial(self._mix, p), qkv, alpha, beta)
         return linear(p, gated(p, self.gate, gate, self.norm(p, mixed)), self.out)
+
+    def _mix(self, p: Pass, qkv: F32x2, alpha: F32x2, beta: F32x2) -> F32x2:
+        qkv, state = self.convolution(p, qkv), p.carried(self.state)
+        return delta_rule(p, qkv, alpha, beta, self.forgetting, self.epsilon, self.size, state)

@@ -11,7 +11,7 @@ from expertstream.kernels.top_k import Choice, choose
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 
-Block = Callable[[Pass, F32x2], F32x2]
+Transform = Callable[[Pass, F32x2], F32x2]
 
 _SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func; zero is unset
 
@@ -69,7 +69,7 @@ class GatedShared:
 
 class Routed:
     def __init__(
-        self, source: Source, layer: int, choice: Choice, shared: Block | None = None
+        self, source: Source, layer: int, choice: Choice, shared: Transform | None = None
     ) -> None:
         weights, experts = source.weights, source.towers_of(layer).experts
         self.layer, self.choice, self.shared = layer, choice, shared

@@ -3,7 +3,7 @@
 from expertstream.compute.jit import F32x2
 from expertstream.kernels.linear import linear, linears
 from expertstream.kernels.streams import blend, inject, norm_streams, scaled_silu
-from expertstream.models.blocks.feed_forward import Block
+from expertstream.models.blocks.feed_forward import Transform
 from expertstream.models.blocks.stacked import stacked
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
@@ -45,7 +45,7 @@ class HyperConnection:
         """The streams, blended into one."""
         return self._read(p, x)[0]
 
-    def around(self, p: Pass, x: F32x2, block: Block) -> None:
+    def around(self, p: Pass, x: F32x2, block: Transform) -> None:
         """Give the block the blend, and add what it returns to every stream."""
         blended, gates = self._read(p, x)
         inject(p, x, block(p, blended), gates)

@@ -1,11 +1,10 @@
 """A small attention of its own, which tells each token what blocks of positions to attend to."""
 
 from expertstream.compute.jit import F32x2
-from expertstream.kernels.attention import Span, write_kv
+from expertstream.kernels.attention import write_kv
 from expertstream.kernels.block_index import Picks, block_means, pick_blocks
 from expertstream.kernels.linear import linears
 from expertstream.kernels.rope import rope_table, rotate
-from expertstream.models.blocks.attention import NO_WINDOW
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary
 from expertstream.models.forward import Pass
@@ -32,13 +31,15 @@ class Indexer:
         self.unfinished = source.cache.state(size)  # the sum of the last block's keys so far
 
     def __call__(self, p: Pass, x: F32x2) -> Picks:
-        rope, span = self.rotary, Span(p.start, self.keys.pages, NO_WINDOW)
+        rope, keys, positions = self.rotary, p.cached(self.keys), p.batch.positions
         q, k = linears(p, x, self.q, self.k)
         q = self.q_norm(p, q)
         rope(p, q, self.heads)
-        block_start = block_means(p, k, p.start, self.block_size, self.unfinished.array)
+        total = p.carried(self.unfinished)
+        p.recur(lambda k: block_means(p, k, positions, self.block_size, total), k)
         k = self.k_norm(p, k)
-        table = rope_table(p, len(x), block_start, rope.frequencies, rope.magnitude)
+        # A block's key turns by the position of its first token.
+        table = rope_table(p, positions, rope.frequencies, rope.magnitude, self.block_size - 1)
         rotate(p, k, 1, table, rope.side_by_side)
-        write_kv(p, k, self.keys.array, span)
-        return pick_blocks(p, q, self.heads, self.keys.array, span, self.block_size, self.blocks)
+        write_kv(p, k, keys)
+        return pick_blocks(p, q, self.heads, keys, self.block_size, self.blocks)

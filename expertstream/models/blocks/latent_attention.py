@@ -11,11 +11,10 @@ import numpy as np
 from expertstream.checkpoint import Tensor
 from expertstream.compute.jit import F32x2
 from expertstream.compute.native import Native
-from expertstream.kernels.attention import Span, attend, write_kv
+from expertstream.kernels.attention import attend, write_kv
 from expertstream.kernels.by_head import copy, linear_by_head
 from expertstream.kernels.linear import linear, linears
 from expertstream.kernels.temperature import sharpen
-from expertstream.models.blocks.attention import NO_WINDOW
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary
 from expertstream.models.forward import Pass
@@ -71,33 +70,34 @@ class LatentAttention:
             self.temperature = strength, settings.count("attention.temperature_length")
 
     def __call__(self, p: Pass, x: F32x2) -> F32x2:
-        tokens, span = len(x), Span(p.start, self.latents.pages, NO_WINDOW)
+        tokens = len(x)
         q, kv = linears(p, x, self.q, self.kv)
         latent = kv[:, None, : self.rank]
         copy(p, self.kv_norm(p, copy(p, latent))[:, None], latent)
         self.rotary(p, kv, 1, skip=self.rank)
-        write_kv(p, kv, self.latents.array, span)
+        write_kv(p, kv, p.cached(self.latents))
         if self.q_norm:
             q = linear(p, self.q_norm(p, q), self.q_up)
         self.rotary(p, q, self.heads, skip=self.unturned)
         if self.temperature:
-            sharpen(p, q, p.start, *self.temperature)
+            sharpen(p, q, p.batch.positions, *self.temperature)
         mixed = p.new(tokens, self.heads, self.value_size)
         step = self.heads if tokens == 1 else max(_HEADS_AT_ONCE, p.threads)
         for first in range(0, self.heads, step):
             with p.scope():
                 by_head = q.reshape(tokens, self.heads, -1)
-                self._attend(p, span, slice(first, first + step), by_head, mixed)
+                self._attend(p, slice(first, first + step), by_head, mixed)
         return linear(p, mixed.reshape(tokens, -1), self.out)
 
-    def _attend(self, p: Pass, span: Span, some: slice, q: np.ndarray, out: np.ndarray) -> None:
-        q, cache, rank = q[:, some], self.latents.array, self.rank
+    def _attend(self, p: Pass, some: slice, q: np.ndarray, out: np.ndarray) -> None:
+        q, cache, rank = q[:, some], p.cached(self.latents), self.rank
         tokens, heads, _ = q.shape
         wide = p.new(tokens, heads, self.kv.rows)
         unturned = copy(p, q[:, :, : self.unturned])
         linear_by_head(p, unturned, self.k_up.type, self.k_up.packed[some], wide[:, :, :rank])
         copy(p, q[:, :, self.unturned :], wide[:, :, rank:])
-        latents = attend(p, wide.reshape(tokens, -1), heads, cache, cache, rank, span, self.scale)
+        queries = wide.reshape(tokens, -1)
+        latents = attend(p, p.batch.sequences, queries, heads, cache, cache, rank, self.scale)
         linear_by_head(p, latents, self.v_up.type, self.v_up.packed[some], out[:, some])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from expertstream.models.blocks.convolution import Convolution
 from expertstream.models.blocks.embedding import Embedding
 from expertstream.models.blocks.hyper_connection import StreamNorm, stream_count
 from expertstream.models.forward import Pass
+from expertstream.models.layer import Block
 from expertstream.models.source import Source
 
 TABLE = "per_layer_token_embd"
@@ -56,8 +58,10 @@ def _hashing(source: Source, rows: int) -> Hashing:
     )
 
 
-class NgramEmbedding:
+class NgramEmbedding(Block):
     """Adds to each residual stream as much of the embedding as suits that stream."""
+
+    mixes = True
 
     def __init__(self, source: Source, layer: int) -> None:
         settings, weights, name = source.settings, source.weights, f"blk.{layer}.ple"
@@ -75,13 +79,13 @@ class NgramEmbedding:
         self.recent = source.cache.state(longest - 1)
 
     def __call__(self, p: Pass, x: F32x2) -> None:
-        rows = ngram_rows(p, p.ids, self.hashing, self.recent.array).reshape(-1)
+        rows = p.recur(lambda: ngram_rows(p, p.batch.tokens, self.hashing, p.carried(self.recent)))
         if hasattr(os, "posix_fadvise"):
-            p.add_python(lambda: self._announce(rows))
-        key, value = linears(p, self.embedding(p, rows).reshape(len(x), -1), self.key, self.value)
+            p.add_python(lambda: self._announce(rows[: p.batch.live[0]].ravel()))
+        key, value = linears(p, self.embedding(p, rows), self.key, self.value)
         admitted = admit(p, self.query_norm(p, x), self.key_norm(p, key), value)
         add(p, x, admitted)
-        add(p, x, self.convolution(p, self.convolution_norm(p, admitted)))
+        add(p, x, p.recur(partial(self.convolution, p), self.convolution_norm(p, admitted)))
 
     def _announce(self, rows: I64x1) -> None:
         """The rows are scattered: let the disk fetch them all at once, not one after another."""

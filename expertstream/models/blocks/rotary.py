@@ -1,7 +1,7 @@
 """Rotary position embedding, with linear or YaRN scaling."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Rotary:
     magnitude: float = 1.0
 
     def prepare(self, p: Pass) -> None:
-        p.rope_tables[self] = rope_table(p, p.tokens, p.start, self.frequencies, self.magnitude)
+        p.rope_tables[self] = rope_table(p, p.batch.positions, self.frequencies, self.magnitude)
 
     def __call__(self, p: Pass, x: F32x2, heads: int, skip: int = 0) -> None:
         rotate(p, x, heads, p.rope_tables[self], self.side_by_side, skip)
@@ -85,3 +85,17 @@ def rotary(source: Source, side_by_side: bool = False, size: int | None = None) 
     stretched = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
     magnitude *= 1 + 0.1 * math.log(max(factor, 1))
     return Rotary(frequencies * (1 - stretched + stretched / factor), side_by_side, magnitude)
+
+
+def sectioned_rotary(source: Source) -> Rotary:
+    """Pairs take turns to follow time, height and width, which in text are all the position.
+
+    As in llama.cpp, a pair stands still if its axis has had its share, which the usual
+    sections never cause.
+    """
+    key, rope = "rope.dimension_sections", rotary(source)
+    sections = np.array([source.settings.count_of_layer(key, axis, least=0) for axis in range(4)])
+    if not sections.any():
+        raise source.settings.refuse(key, "four counts, not all zero")
+    turn, axis = np.divmod(np.arange(len(rope.frequencies)) % sections.sum(), 3)
+    return replace(rope, frequencies=rope.frequencies * (turn < sections[axis]))

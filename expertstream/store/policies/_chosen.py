@@ -10,7 +10,7 @@ import numpy as np
 from expertstream.compute.jit import Call, F64x2, I32x2, I64x1, inline, kernel
 from expertstream.store.policies import PolicyOptions
 from expertstream.store.policies._usage import PRIOR_TOKENS, count, stamp
-from expertstream.store.ranking import CAPACITY, KEPT, MAX_WORTH, PASSING, Ranking
+from expertstream.store.ranking import CAPACITY, KEPT, MAX_WORTH, PASSING, TOP_K, Ranking
 
 CHOSEN = MAX_WORTH / 100  # a worth above any time stamp
 SEEN = 0.001  # a count below this is only what decay has left
@@ -61,22 +61,22 @@ def rebalance(m: Memory, layer: int, quota: int, swaps: int, margin: float) -> N
 
 
 @kernel
-def update(layer: int, tokens: int, k: int, /, ranking: Ranking, m: Memory, rules: Rules) -> int:
+def update(layer: int, ticks: int, uses: int, /, ranking: Ranking, m: Memory, rules: Rules) -> int:
     layers, experts = m.chosen.shape
     capacity = ranking.facts[CAPACITY]
     room = min(rules.keep, experts) * layers if rules.keep >= 0 else int(capacity * rules.share)
     if capacity < layers * experts:
-        room = max(0, min(room, capacity - RESERVED_STEPS * k))
+        room = max(0, min(room, capacity - RESERVED_STEPS * ranking.facts[TOP_K]))
     ranking.facts[KEPT] = room if room < capacity else 0
     quota = (room + layers - 1 - layer) // layers
 
-    count(m.counts, rules.decay, layer, tokens, k, ranking)
-    stamp(m.last_used, layer, tokens, k, ranking)
+    count(m.counts, rules.decay, layer, ticks, uses, ranking)
+    stamp(m.last_used, layer, uses, ranking)
     before = m.tokens[layer]
-    m.tokens[layer] += tokens
+    m.tokens[layer] += ticks
     swaps = experts if before < rules.trial else 0
     if rules.interval:
-        swaps = rules.swaps * ((before + tokens) // rules.interval - before // rules.interval)
+        swaps = rules.swaps * ((before + ticks) // rules.interval - before // rules.interval)
     rebalance(m, layer, quota, swaps, rules.margin)
 
     for expert in range(experts):

@@ -17,18 +17,18 @@ ONE_USE = MAX_WORTH / 1000  # outweighs any time stamp
 
 @kernel
 def update(
-    layer: int, tokens: int, k: int, /, ranking: Ranking, counts: F64x2, used: F64x2, seen: I64x1
+    layer: int, ticks: int, uses: int, /, ranking: Ranking, counts: F64x2, used: F64x2, seen: I64x1
 ) -> int:
     if seen[layer] >= HALVE_EVERY:
         seen[layer] = 0
         for expert in range(counts.shape[1]):
             counts[layer, expert] = min(int(counts[layer, expert]), MAX_COUNT) // 2
-    seen[layer] += tokens
-    count(counts, 1.0, layer, tokens, k, ranking)
-    stamp(used, layer, tokens, k, ranking)
+    seen[layer] += ticks
+    count(counts, 1.0, layer, ticks, uses, ranking)
+    stamp(used, layer, uses, ranking)
     for expert in range(counts.shape[1]):
-        uses = min(int(counts[layer, expert]), MAX_COUNT)
-        ranking.worth[layer, expert] = uses * ONE_USE + used[layer, expert]
+        times = min(int(counts[layer, expert]), MAX_COUNT)
+        ranking.worth[layer, expert] = times * ONE_USE + used[layer, expert]
     return 0
 
 

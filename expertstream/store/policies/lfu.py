@@ -7,8 +7,8 @@ from expertstream.store.ranking import Ranking
 
 
 @kernel
-def update(layer: int, tokens: int, k: int, /, ranking: Ranking, decay: float) -> int:
-    count(ranking.worth, decay, layer, tokens, k, ranking)
+def update(layer: int, ticks: int, uses: int, /, ranking: Ranking, decay: float) -> int:
+    count(ranking.worth, decay, layer, ticks, uses, ranking)
     return 0
 
 

@@ -7,8 +7,8 @@ from expertstream.store.ranking import Ranking
 
 
 @kernel
-def update(layer: int, tokens: int, k: int, /, ranking: Ranking) -> int:
-    stamp(ranking.worth, layer, tokens, k, ranking)
+def update(layer: int, ticks: int, uses: int, /, ranking: Ranking) -> int:
+    stamp(ranking.worth, layer, uses, ranking)
     return 0
 
 

@@ -15,10 +15,10 @@ FAST_SHARE = 0.2
 
 
 @kernel
-def update(layer: int, tokens: int, k: int, /, ranking: Ranking, slow: F64x2, fast: F64x2) -> int:
+def update(layer: int, ticks: int, uses: int, /, ranking: Ranking, slow: F64x2, fast: F64x2) -> int:
     layers, experts = slow.shape
-    count(slow, SLOW_DECAY, layer, tokens, k, ranking)
-    count(fast, FAST_DECAY, layer, tokens, k, ranking)
+    count(slow, SLOW_DECAY, layer, ticks, uses, ranking)
+    count(fast, FAST_DECAY, layer, ticks, uses, ranking)
     for expert in range(experts):
         p = (1 - FAST_SHARE) * (1 - SLOW_DECAY) * slow[layer, expert]
         p += FAST_SHARE * (1 - FAST_DECAY) * fast[layer, expert]

@@ -10,11 +10,11 @@ MODULUS, MULTIPLIER = 2**31 - 1, 48271  # Lehmer's generator; seeded, so that a 
 
 
 @kernel
-def update(layer: int, tokens: int, k: int, /, ranking: Ranking, seed: I64x1) -> int:
+def update(layer: int, ticks: int, uses: int, /, ranking: Ranking, seed: I64x1) -> int:
     # Each use draws an exponential lifetime, counted from the last victim's. That distribution has
     # no memory, so every resident is as likely as any other to be next, whenever it drew.
     # Only the latest step's experts are a little likelier: they drew before it evicted.
-    for position in range(tokens * k):
+    for position in range(uses):
         seed[0] = seed[0] * MULTIPLIER % MODULUS
         uniform, halvings = seed[0] / MODULUS, 0
         while uniform < 0.5:

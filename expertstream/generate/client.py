@@ -1,0 +1,164 @@
+"""How callers reach the scheduler's thread.
+
+They only send messages and wait, so Ctrl-C can leave nothing half done: it is a cancellation.
+"""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from expertstream.errors import InputError
+from expertstream.generate.request import Request
+from expertstream.generate.scheduler import Message, Scheduler
+from expertstream.platform.interrupts import uninterrupted
+from expertstream.runtime.backend import Backend
+from expertstream.runtime.runner import CLOSED, FORKED
+
+PromptProgress = Callable[[int, int], object]  # tokens done so far, and tokens to compute
+T = TypeVar("T")
+_LOOK_SECONDS = 0.2  # at whether the scheduler is still there
+
+
+class Bell:
+    """Wakes one waiting caller. A queue is the one such thing that Ctrl-C cannot leave locked."""
+
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[None] = SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self) -> None:
+        try:  # noqa: SIM105 (once for each token)
+            self._rings.get(timeout=_LOOK_SECONDS)
+        except Empty:
+            pass
+
+
+class Client:
+    """The scheduler's thread stops, and closes the backend, when this is closed or forgotten."""
+
+    def __init__(self, backend: Backend) -> None:
+        scheduler, self._process = Scheduler(backend), os.getpid()
+        self._inbox, self._reporting = scheduler.inbox, set[int]()
+        self._thread = threading.Thread(
+            target=scheduler.loop, name="expertstream-passes", daemon=True
+        )
+        with uninterrupted():
+            self._thread.start()
+            self._stop = weakref.finalize(self, _stop, self._inbox, self._thread, self._process)
+
+    def check_open(self) -> None:
+        if os.getpid() != self._process:
+            raise InputError(FORKED)
+        if not (self._stop.alive and self._thread.is_alive()):
+            raise InputError(CLOSED)
+
+    def _refuse_progress_function(self) -> None:
+        if threading.get_ident() in self._reporting:
+            raise InputError(
+                "a progress function cannot use, resize or close the model that called it; "
+                "raise an exception to stop the prompt"
+            )
+
+    def submit(self, *requests: Request) -> None:
+        """Any thread may, at any time, and again whenever a request has changed."""
+        self._refuse_progress_function()
+        self.check_open()
+        for request in requests:
+            request.thread = threading.get_ident()
+        self._inbox.put(requests)
+
+    def canceller(self, request: Request) -> Callable[[], None]:
+        """A function that cancels it without waiting, and that keeps no model open."""
+        return functools.partial(_cancel, self._inbox, request)
+
+    def cancel(self, request: Request, bell: Bell) -> None:
+        """Return when it has ended, so that its figures are final."""
+        _cancel(self._inbox, request)
+        while not request.ended and self._thread.is_alive() and os.getpid() == self._process:
+            bell.wait()
+
+    def wait(self, bell: Bell) -> None:
+        if not self._thread.is_alive():
+            raise InputError(CLOSED)
+        bell.wait()
+
+    def wait_for(
+        self,
+        request: Request,
+        bell: Bell,
+        has_news: Callable[[], object],
+        progress: PromptProgress | None,
+    ) -> None:
+        """Submit a request, and return when it has news. Raises its error, if it ends without."""
+        request.watched = progress is not None
+        self.submit(request)
+        while True:
+            ended, news = request.ended, has_news()
+            if progress:
+                self.report(request, progress)
+            if news:
+                return
+            if ended:
+                raise request.error or InputError("this request was cancelled")
+            self.wait(bell)
+
+    def report(self, request: Request, progress: PromptProgress) -> None:
+        """Call a progress function in this thread, if there is anything new to tell it."""
+        if (latest := request.progress) and latest != request.heard:
+            try:
+                self._reporting.add(threading.get_ident())
+                if request.heard is None and latest[0]:
+                    progress(0, latest[1])
+                progress(*latest)
+            finally:
+                self._reporting.discard(threading.get_ident())
+            request.heard = latest
+            self._inbox.put(())
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run a function on the scheduler's thread, when no step is open."""
+        self._refuse_progress_function()
+        self.check_open()
+        results: list[T] = []
+        errors: list[BaseException] = []
+        bell = Bell()
+
+        def errand() -> None:
+            try:
+                results.append(function())
+            except BaseException as error:
+                errors.append(error)
+            bell.ring()
+
+        self._inbox.put(errand)
+        while not (results or errors):
+            self.wait(bell)
+        if errors:
+            raise errors.pop()
+        return results[0]
+
+    def close(self) -> None:
+        self._refuse_progress_function()
+        self._stop.detach()
+        _stop(self._inbox, self._thread, self._process)
+
+
+def _cancel(inbox: SimpleQueue[Message], request: Request) -> None:
+    if not request.ended:
+        request.cancelled = True
+        inbox.put((request,))
+
+
+def _stop(inbox: SimpleQueue[Message], thread: threading.Thread, process: int) -> None:
+    if os.getpid() == process:  # a forked child has none of our threads
+        inbox.put(None)
+        # The collector may run this on one of the threads that closing waits for.
+        if not threading.current_thread().name.startswith("expertstream-"):
+            thread.join()

@@ -1,0 +1,89 @@
+"""Logits for tokens that the caller chooses."""
+
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+
+from expertstream.generate.client import Bell, Client, PromptProgress
+from expertstream.generate.prompts import check_progress, check_room, checked_ids
+from expertstream.generate.request import Request
+
+
+class _Feed(Request):
+    """It lasts from one `feed` to the next, so that its state stays at hand."""
+
+    def __init__(self, bell: Bell) -> None:
+        super().__init__([], bell.ring)
+        self.logits = np.zeros((0, 0), np.float32)
+        self.delivered = self._several = False
+
+    def ask(self, tokens: list[int], new: int, logits: np.ndarray) -> None:
+        """For the logits after as many of the last tokens as there are rows."""
+        self.logits, self.delivered, self._several = logits, False, new > 1
+        self.cached = self.progress = self.heard = None
+        self.position = len(tokens) - len(logits)
+        self.tokens = tokens  # last: it makes the request wanted
+
+    @property
+    def in_prompt(self) -> bool:
+        return self._several
+
+    def accept(self, logits: np.ndarray) -> None:
+        self.logits[self.position - len(self.tokens)] = logits
+
+    def publish(self) -> None:
+        if self.position == len(self.tokens):
+            self.delivered = True
+            self.notify()
+
+
+class Sequence:
+    """Tokens fed so far. A model may have any number, and they share what they have in common."""
+
+    def __init__(self, client: Client, context: int, vocabulary_size: int) -> None:
+        self._client, self._context, self._vocabulary_size = client, context, vocabulary_size
+        self._tokens: list[int] = []
+        self._bell = Bell()
+        self._feed: _Feed | None = None
+        self._cancel: weakref.finalize | None = None
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return tuple(self._tokens)
+
+    def feed(
+        self,
+        tokens: Iterable[int],
+        progress: PromptProgress | None = None,
+        *,
+        all_logits: bool = False,
+    ) -> np.ndarray:
+        """Append tokens, and return the float32 logits after the last. An error appends none.
+
+        With `all_logits`, there is a row for each of the tokens. `progress(done, total)` is called
+        often, and may raise to cancel.
+        """
+        ids = checked_ids(tokens, self._vocabulary_size)
+        self._client.check_open()
+        check_progress(progress)
+        check_room(len(self._tokens) + len(ids), self._context)
+        logits = np.empty((len(ids) if all_logits else 1, self._vocabulary_size), np.float32)
+        # Only a request that ended well is used again.
+        feed, self._feed, whole = self._feed or self._new_feed(), None, self._tokens + ids
+        try:
+            feed.ask(whole, len(ids), logits)
+            self._client.wait_for(feed, self._bell, lambda: feed.delivered, progress)
+        except BaseException:
+            self._client.cancel(feed, self._bell)
+            raise
+        feed.logits = logits[:0].copy()  # the result may be large, and is the caller's to free
+        self._tokens, self._feed = whole, feed
+        return logits if all_logits else logits[0]
+
+    def _new_feed(self) -> _Feed:
+        if self._cancel:
+            self._cancel()
+        feed = _Feed(self._bell)
+        self._cancel = weakref.finalize(self, self._client.canceller(feed))
+        return feed

@@ -1,0 +1,67 @@
+"""Many completions at once, given back in the order in which they were asked for."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Generic, Self, TypeVar
+
+from expertstream.errors import ExpertStreamError
+from expertstream.generate.client import Bell, Client
+from expertstream.generate.completion import Completion
+
+T = TypeVar("T")
+LEAD = 4  # times as many as run at once may be held, finished, behind one that is slow
+
+
+class Completions(Generic[T]):
+    """An iterator. One that fails raises its error in its turn, and `next` then goes on."""
+
+    def __init__(
+        self, client: Client, parallel: int, inputs: Iterable[T], make: Callable[[T], Completion]
+    ) -> None:
+        self._client, self._parallel, self._make = client, parallel, make
+        self._inputs, self._bell = iter(inputs), Bell()
+        self._queue: deque[Completion | Exception] = deque()
+        self._running: list[Completion] = []
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Completion:
+        try:
+            self._top_up()
+            while self._queue and self._queue[0] in self._running:
+                self._client.wait(self._bell)
+                self._top_up()
+        except BaseException:
+            self.close()
+            raise
+        if not self._queue:
+            raise StopIteration
+        if isinstance(first := self._queue.popleft(), Exception):
+            raise first
+        return first._collect()
+
+    def _top_up(self) -> None:
+        self._running = [completion for completion in self._running if completion._poll()]
+        while len(self._running) < self._parallel and len(self._queue) < LEAD * self._parallel:
+            try:
+                given = next(self._inputs)
+            except StopIteration:
+                return
+            except (
+                Exception
+            ) as error:  # the caller's own, which need not cost the answers before it
+                self._inputs = iter(())
+                return self._queue.append(error)
+            try:
+                self._queue.append(completion := self._make(given))
+            except ExpertStreamError as error:
+                self._queue.append(error)
+            else:
+                completion._start(self._bell)
+                self._running += [completion] if completion._poll() else []
+
+    def close(self) -> None:
+        """Cancel the rest. Dropping the iterator does so too."""
+        self._inputs, self._running = iter(()), []
+        self._queue.clear()

@@ -1,0 +1,122 @@
+"""From tokens to a reply, for every front: text, stop strings, then reasoning, answer and calls."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from expertstream.generate.reply import Answer, Part, reply_parser
+from expertstream.text import Tokenizer
+from expertstream.text.reply_formats import ReplyFormat
+from expertstream.text.tool_calls import ToolCall
+
+PROMPT_END_TOKENS = 32  # a template may have opened a block within so many
+
+
+@dataclass(frozen=True)
+class Chat:
+    """What is known of a chat's reply before it is written."""
+
+    format: ReplyFormat
+    prompt_end: str  # control tokens spelled out
+    schemas: Mapping[str, Any] = field(default_factory=dict)  # of the tools offered, by name
+    opening: str = ""  # the start of a forced call, with which the prompt ends
+    named: str | None = None  # the only tool that may be called
+    one_call: bool = False  # the reply ends at its first
+
+
+@dataclass(frozen=True)
+class Rules:
+    stop: Sequence[str] = ()  # these cut the text anywhere
+    answer_stop: Sequence[str] = ()  # and these only the answer: not reasoning, nor a call
+    special: bool = False  # spell out control tokens, as a chat's parts need
+    chat: Chat | None = None  # without it, all is answer
+
+
+class StopStrings:
+    """Cuts text at the first stop string, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str, *, last: bool) -> str:
+        text = self._held + text
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found = True
+            return text[: min(starts)]
+        cut = len(text) if last else self._possible_start(text)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def _possible_start(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)
+
+
+class ReplyPipeline:
+    """What comes out depends only on the tokens that go in."""
+
+    def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
+        self._end_tokens, self._chat = tokenizer.end_tokens, rules.chat
+        self._stream = tokenizer.stream(rules.special or rules.chat is not None)
+        self._stops, self._answer_stops = StopStrings(rules.stop), StopStrings(rules.answer_stop)
+        self._parser, self._opening = None, ""
+        if chat := rules.chat:
+            self._parser = reply_parser(
+                chat.format,
+                prompt_end=chat.prompt_end,
+                schemas=chat.schemas,
+                markers=tokenizer.markers,
+            )
+            self._opening = chat.opening
+        self.stopped = False  # by an end token, a stop string, or the one call allowed
+        self.calls = 0
+        self.refused = ""  # what came in place of a forced call
+        self._cut = False
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._parser is not None and self._parser.in_reasoning
+
+    def push(self, token: int, last: bool) -> tuple[str, list[Part]]:
+        """The text and the parts that this token releases."""
+        ended = token in self._end_tokens
+        last = last or ended
+        text = "" if ended else self._stream.push(token)
+        text = self._stops.push(text + self._stream.flush() if last else text, last=last)
+        parts = self._split(text, last or self._stops.found)
+        self.stopped = ended or self._stops.found or self._cut
+        return text, [part for part in parts if part != Answer("")]
+
+    def _split(self, text: str, last: bool) -> list[Part]:
+        parts: list[Part] = [Answer(text)]
+        if self._parser:
+            parts = self._parser.push(self._opening + text)
+            parts += self._parser.finish() if last else []
+            self._opening = ""
+        kept = [out for part in parts for out in self._admit(part)]
+        if last and not self._cut:
+            kept.append(Answer(self._answer_stops.push("", last=True)))
+        return kept
+
+    def _admit(self, part: Part) -> Iterator[Part]:
+        if self._cut:
+            return
+        if isinstance(part, Answer):
+            if self._chat and self._chat.opening and not self.calls:
+                self.refused += part.text
+            yield Answer(self._answer_stops.push(part.text, last=False))
+            self._cut = self._answer_stops.found
+        elif isinstance(part, ToolCall) and self._chat:
+            yield Answer(self._answer_stops.push("", last=True))
+            if self._chat.named in (None, part.name):
+                self.calls += 1
+                yield part
+            else:
+                self.refused += part.name
+            self._cut = self._chat.one_call
+        else:
+            yield part

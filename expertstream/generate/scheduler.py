@@ -1,0 +1,173 @@
+"""The one loop that runs passes: schedule, run, finish. Requests join and leave between them."""
+
+import time
+from collections.abc import Callable, Collection
+from queue import Empty, SimpleQueue
+
+from expertstream.errors import InputError
+from expertstream.generate.admission import Admission
+from expertstream.generate.request import Request
+from expertstream.generate.turn import QUICK_ROWS, Turn
+from expertstream.generate.width import Width
+from expertstream.runtime.backend import Backend
+from expertstream.runtime.runner import CLOSED
+
+IDLE_SECONDS = 1.0  # between looks at the machine's memory, when there is nothing to do
+
+# Requests that are new or have changed, something to do between passes, or None to stop.
+Message = tuple[Request, ...] | Callable[[], object] | None
+
+
+class _AbandonedError(Exception):
+    """Nobody wants the pass any more."""
+
+
+class Scheduler:
+    def __init__(self, backend: Backend) -> None:
+        self.inbox: SimpleQueue[Message] = SimpleQueue()  # all that other threads may touch
+        self._backend, self._admission, self._width = backend, Admission(backend), Width()
+        self._requests = self._admission.requests
+        self._errands: list[Callable[[], object]] = []
+        self._stopping = False
+        self._long: Turn | None = None  # a pass that has stopped between two blocks
+        self._owed = 0.0  # seconds, by slow work to quick requests, which get equal time
+
+    def loop(self) -> None:
+        try:
+            while not self._stopping:
+                self._receive(wait=not (self._long or any(r.wanted for r in self._requests)))
+                with self._backend.runner:
+                    self._step()
+        finally:
+            self._shut_down()
+
+    def _step(self) -> None:
+        turn = None
+        try:
+            self._tidy()
+            if (turn := self._schedule()) and self._run(turn):
+                self._finish(turn)
+        except BaseException as error:
+            self._fail(turn, error)
+
+    def _schedule(self) -> Turn | None:
+        waiting = {request.thread for request in self._requests if request.wanted}
+        if not waiting:
+            return self._long
+        # One whose reader is waiting for another request is not about to be read.
+        ready = [r for r in self._requests if r.wanted or (r.willing and r.thread not in waiting)]
+        ready = self._admission.admit(ready, self._paused)
+        prompts = [request for request in ready if request.in_prompt or request.left > 1]
+        decoding = self._width.select([r for r in ready if not (r.in_prompt or r.left > 1)])
+        chosen = decoding + sorted(prompts, key=lambda request: request.left > QUICK_ROWS)
+        if suspects := [request for request in ready if request.alone and not self._long]:
+            chosen = suspects[:1]
+        return self._take_turns(chosen, self._backend.most_rows() if prompts else None)
+
+    def _take_turns(self, chosen: list[Request], most_rows: int | None) -> Turn | None:
+        """All share one pass; unless it would be long, and then quick requests get their own."""
+        compose, limit = self._admission.compose, most_rows or self._backend.runner.plan.batch
+        longest = QUICK_ROWS * (2 if self._long else 1)
+        quick = [request for request in chosen if not request.bulk and request.left <= longest]
+        slow = [request for request in chosen if request.bulk or request.left > longest]
+        if not (self._long or sum(request.left for request in slow) > QUICK_ROWS):
+            self._owed = 0.0
+            return compose(chosen, limit, ())
+        if self._owed >= 0 and (turn := compose(quick, min(limit, QUICK_ROWS), self._paused)):
+            return turn
+        if turn := self._long or compose(slow if limit > QUICK_ROWS else chosen, limit, ()):
+            turn.slow = True
+        return turn
+
+    def _run(self, turn: Turn) -> bool:
+        """False if it has stopped part of the way."""
+        start = time.monotonic()
+        done = turn.advance(self._attend)
+        seconds = time.monotonic() - start
+        self._owed = min(self._owed, 0) + seconds if turn.slow else self._owed - seconds
+        if not done or turn is self._long:
+            self._long = None if done else turn
+        return done
+
+    def _finish(self, turn: Turn) -> None:
+        failed = turn.finish()
+        if not turn.prompt:
+            self._width.record(len(turn.members), turn.spent.seconds, turn.spent.disk_wait)
+        for request in turn.members:
+            request.served_at, request.alone = time.monotonic(), False
+        self._backend.tidy()  # first, so that whoever wakes finds the slots as they will stay
+        for request in turn.members:
+            request.publish()
+            if request in failed or request.finished:
+                self._admission.end(request, failed.get(request))
+
+    def _fail(self, turn: Turn | None, error: BaseException) -> None:
+        """Only a request that fails by itself gets the error. The others are tried alone."""
+        if turn is None:  # the fault is in no pass
+            for request in [r for r in self._requests if r.wanted and r not in self._paused]:
+                self._admission.end(request, error)
+            return
+        if turn is self._long:
+            self._long = None
+        turn.abandon()
+        for request in turn.members:
+            if isinstance(error, _AbandonedError):
+                continue
+            if len(turn.members) == 1:
+                self._admission.end(request, error)
+            elif request.state:
+                request.alone = True
+                self._admission.resume(request)
+
+    @property
+    def _paused(self) -> Collection[Request]:
+        return self._long.members if self._long else ()
+
+    def _attend(self, turn: Turn) -> None:
+        """During a pass: tell of progress, and hear of cancellations."""
+        self._receive(wait=False)
+        for request in turn.members:
+            if request.watched and request.heard != request.progress:
+                request.notify()
+                # Nobody else is kept waiting, so its progress function may stop the pass here.
+                while request.heard != request.progress and self._is_sole(request):
+                    self._receive(wait=True)
+        if self._stopping or all(request.cancelled for request in turn.members):
+            raise _AbandonedError
+        for request in self._requests:
+            if request.cancelled:
+                request.end()  # its memory is freed after the pass
+
+    def _is_sole(self, request: Request) -> bool:
+        return not self._stopping and [r for r in self._requests if r.wanted] == [request]
+
+    def _receive(self, wait: bool) -> None:
+        while wait or not self.inbox.empty():
+            try:
+                message = self.inbox.get(timeout=IDLE_SECONDS)
+            except Empty:
+                return
+            if message is None:
+                self._stopping = True
+            elif isinstance(message, tuple):
+                self._requests.update(dict.fromkeys(message))
+            else:
+                self._errands.append(message)
+            wait = False
+
+    def _tidy(self) -> None:
+        self._admission.tidy(self._paused)
+        self._backend.tidy()
+        while self._errands:
+            self._errands.pop(0)()
+
+    def _shut_down(self) -> None:
+        try:
+            with self._backend.runner:
+                if self._long:
+                    self._long.abandon()
+                self._receive(wait=False)
+                for request in list(self._requests):
+                    self._admission.end(request, None if request.cancelled else InputError(CLOSED))
+        finally:
+            self._backend.runner.close()

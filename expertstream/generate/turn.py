@@ -1,0 +1,111 @@
+"""One pass, on behalf of the requests that have rows in it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from expertstream.generate.request import Request
+from expertstream.runtime.backend import Forward, Rows
+from expertstream.runtime.meter import Meter, PhaseUsage, apportion
+
+QUICK_ROWS = 512  # a longer pass stops between blocks, to let short ones run
+REPORT_SECONDS = 0.02
+
+
+def next_rows(request: Request, room: int) -> Rows:
+    """As many as fit. A prompt is cut evenly, since a short last pass would read as much."""
+    state, left = request.state, request.left
+    assert state
+    start, count = len(state.tokens), state.cut(-(-left // -(-left // room)))
+    draft = request.draft[: room - count] if count == left else []
+    outputs = max(0, start + count - request.position) + len(draft)
+    tokens, prompt = request.tokens[start : start + count] + draft, request.in_prompt or left > 1
+    return Rows(state, tokens, outputs, len(draft), prompt, request.number)
+
+
+class Turn:
+    def __init__(self, members: dict[Request, Rows], forward: Forward, meter: Meter) -> None:
+        self.members, self._forward, self._meter = members, forward, meter
+        self.rows = sum(len(rows.tokens) for rows in members.values())
+        self.prompt = any(rows.prompt for rows in members.values())
+        self.slow = False  # it is the work that quick requests take turns with
+        self.spent, self._settled = PhaseUsage(), False
+        self._asked = np.zeros((len(members), 2), np.int64)
+        self._before = {request: (request.in_prompt, request.position) for request in members}
+        self._share = self._next_report = self._accepting = 0.0
+
+    def advance(self, attend: Callable[["Turn"], object]) -> bool:
+        """Run it, or a part of a long one. `attend` is called now and then, and may raise."""
+
+        def report(share: float) -> None:
+            if share == 1 or time.monotonic() >= self._next_report:
+                self._share, self._next_report = share, time.monotonic() + REPORT_SECONDS
+                self._note_progress()
+                attend(self)
+
+        reports = self.prompt or any(request.watched for request in self.members)
+        before = self._meter.read()
+        try:
+            if reports:
+                report(self._share)
+            done = self._forward.advance(report if reports else None, self.rows > QUICK_ROWS)
+            if len(asked := self._forward.asked()) > 1:
+                self._asked += asked
+            return done
+        finally:
+            self.spent += self._meter.since(before)
+
+    def _note_progress(self) -> None:
+        for request, rows in self.members.items():
+            if request.progress and request.cached is not None:
+                before, total = request.progress
+                done = len(rows.state.tokens) + int(self._share * len(rows.tokens)) - request.cached
+                if before < (done := min(done, total)):
+                    request.progress = done, total
+
+    def finish(self) -> dict[Request, BaseException]:
+        """Hand out the logits and commit the rows. Returns the requests that failed, and why."""
+        failed: dict[Request, BaseException] = {}
+        kept, start = [], time.perf_counter()
+        for number, (request, rows) in enumerate(self.members.items()):
+            try:
+                kept.append(self._deliver(number, request, rows))
+            except BaseException as error:
+                failed[request] = error
+                kept.append(0)
+        self.spent += PhaseUsage(seconds=time.perf_counter() - start - self._accepting)
+        self._settle(kept, kept)
+        return failed
+
+    def _deliver(self, number: int, request: Request, rows: Rows) -> int:
+        """Returns how many rows stand: a draft does only if that token was then picked."""
+        start, kept = len(rows.state.tokens), len(rows.tokens) - rows.outputs
+        for logits in self._forward.logits(number):
+            if request.finished or request.tokens[start + kept] != rows.tokens[kept]:
+                break
+            before = time.perf_counter()
+            request.accept(logits)
+            self._accepting += time.perf_counter() - before
+            request.position += 1
+            kept += 1
+        return kept
+
+    def abandon(self) -> None:
+        """After an exception: no row stands, unless all was settled before it."""
+        if self._settled:
+            return
+        begun = [int(self._share * len(rows.tokens)) for rows in self.members.values()]
+        self._settle([0] * len(self.members), begun if len(begun) == 1 else [0] * len(begun))
+
+    def _settle(self, kept: list[int], charged: list[int]) -> None:
+        self._settled = True
+        self._forward.finish(kept)
+        parts = apportion(self.spent, [len(r.tokens) for r in self.members.values()], self._asked)
+        for request, part, tokens in zip(self.members, parts, charged, strict=True):
+            in_prompt, position = self._before[request]
+            if in_prompt:
+                request.prompt_usage += replace(part, tokens=tokens)
+            else:  # tokens that are computed again were counted the first time
+                request.decode_usage += replace(part, tokens=request.position - position)

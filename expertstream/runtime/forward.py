@@ -1,0 +1,110 @@
+"""One pass of our own engine: its rows go into a tape's batch, and its logits come out."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from expertstream.checkpoint import Checkpoint
+from expertstream.models.forward import ALL_FINITE
+from expertstream.moe.path import Segment
+from expertstream.platform.memory import address_of
+from expertstream.runtime.backend import Report, Rows, not_finite
+from expertstream.runtime.recordings import Recording
+from expertstream.runtime.runner import Runner
+
+
+class NativeForward:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        runner: Runner,
+        rows: Sequence[Rows],
+        body: Recording,
+        take_head: Callable[[int], Recording],
+    ) -> None:
+        """`take_head(rows)` gives a tape of the head, for as many of those as memory allows."""
+        self._checkpoint, self._runner, self._rows = checkpoint, runner, rows
+        self._body, self._take_head = body, take_head
+        self._segments = [
+            Segment(r.request, len(r.state.tokens), len(r.tokens), r.outputs, r.prompt)
+            for r in rows
+        ]
+        self._first_row = list(accumulate((len(r.tokens) for r in rows), initial=0))
+        self._first_output = list(accumulate((r.outputs for r in rows), initial=0))
+        self._next_op = 0
+        self._head: Recording | None = None
+        self._in_head = range(0)  # the outputs whose logits it holds
+        self._fill()
+
+    def _fill(self) -> None:
+        batch, sequences = self._body.tape.batch, self._body.tape.batch.sequences
+        batch.live[0], batch.live_outputs[0] = self._first_row[-1], self._first_output[-1]
+        sequences.live[0] = len(self._rows)
+        self._body.tape.faults.fill(ALL_FINITE)
+        for number, (state, tokens, outputs, *_) in enumerate(self._rows):
+            first, stop = self._first_row[number : number + 2]
+            own, start, tables = slice(first, stop), len(state.tokens), address_of(state.tables)
+            batch.tokens[own], batch.positions[own] = tokens, range(start, start + len(tokens))
+            batch.page_tables[own] = tables
+            batch.window_tables[own] = tables + state.tables.strides[0]
+            batch.outputs[self._first_output[number] :][:outputs] = range(stop - outputs, stop)
+            sequences.first[number], sequences.rows[number] = first, len(tokens)
+            if state.target:
+                sequences.source[number] = state.now.slot.address
+                sequences.target[number] = state.target.address
+            state.begin()
+
+    def advance(self, report: Report | None, pausing: bool) -> bool:
+        tape, first, stop = self._body.tape, self._next_op, self._body.forward.stop
+        if pausing:
+            stop = min([stop, *tape.breaks[bisect_right(tape.breaks, first) :][:1]])
+        ends = stop == self._body.forward.stop
+        scale = len(tape) / len(self._body.forward)
+
+        def play() -> None:
+            tape.batch.guessing[0] = self._runner.path.looks_ahead
+            tape.run(report and (lambda share: report(min(1.0, share * scale))), range(first, stop))
+
+        self._runner.run(play, self._segments, begins=not first, ends=ends)
+        self._next_op = stop
+        return ends
+
+    def asked(self) -> np.ndarray:
+        return self._runner.path.shares()
+
+    def logits(self, sequence: int) -> Iterator[np.ndarray]:
+        rows = slice(*self._first_row[sequence : sequence + 2])
+        outputs = range(*self._first_output[sequence : sequence + 2])
+        faults = self._body.tape.faults
+        layer = min(faults[0, rows].tolist() + faults[1, outputs.start : outputs.stop].tolist())
+        if layer != ALL_FINITE:
+            raise not_finite(self._checkpoint, f", first in layer {layer}")
+        for output in outputs:
+            if not self._head or output not in self._in_head:
+                self._head = self._run_head(output)
+            if self._head.tape.faults[0, output - self._in_head.start] != ALL_FINITE:
+                raise not_finite(self._checkpoint, ", first in the output layer")
+            yield self._head.logits[output - self._in_head.start]
+
+    def _run_head(self, first: int) -> Recording:
+        head = self._head or self._take_head(self._first_output[-1] - first)
+        self._in_head = range(first, min(first + len(head.x), self._first_output[-1]))
+        head.x[: len(self._in_head)] = self._body.x[first : self._in_head.stop]
+        head.tape.batch.live[0] = len(self._in_head)
+        head.tape.faults.fill(ALL_FINITE)
+        with self._runner.meter.busy():
+            head.tape.run()
+        return head
+
+    def finish(self, kept: Sequence[int]) -> None:
+        again = [n if n < len(r.tokens) else 0 for r, n in zip(self._rows, kept, strict=True)]
+        if any(again) and self._body.replay:
+            self._body.tape.batch.sequences.rows[: len(again)] = again
+            with self._runner.meter.busy():
+                self._body.tape.run(ops=self._body.replay)
+        for recording in filter(None, (self._body, self._head)):
+            recording.busy = False
+        for rows, count in zip(self._rows, kept, strict=True):
+            rows.state.commit(count)

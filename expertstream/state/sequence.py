@@ -1,0 +1,182 @@
+"""One sequence's state. Each pass `reserve`s rows and `commit`s some; in the end it is `free`d."""
+
+import numpy as np
+
+from expertstream.kernels.attention import PAGE
+from expertstream.state.blocks import Block
+from expertstream.state.cache import WINDOW_SLACK, Cache
+from expertstream.state.layout import pages_for, window_pages
+from expertstream.state.pages import Page
+from expertstream.state.snapshots import Snapshot
+
+REWRITTEN_TAIL = 8  # a template ends a prompt with a few tokens that the next turn may lack
+WINDOW_INTERVAL = 512
+
+
+class SequenceState:
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._layout = cache, cache.layout
+        self.pages: list[Page] = []
+        self.now = Snapshot([])  # its tokens so far, with their window and recurrent state
+        self.target: Block | None = None  # where the pass leaves the recurrent state
+        self.tables = np.zeros((2, 8), np.int64)  # addresses: of pages, and of the window's
+        self.marks: set[int] = set()  # positions at which snapshots are due
+        self._reserved: list[int] = []
+        self._claimed: Page | None = None
+        self._answering = self._spoilt = False
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those that are computed. Not a copy."""
+        return self.now.tokens
+
+    def resume(self, tokens: list[int], answering: bool = False) -> None:
+        """Move to the longest start of `tokens` that is known, in this state or in the cache.
+
+        With `answering`, they are a prompt but for its last token, and its end may be rewritten.
+        """
+        if not self.now.starts(tokens):
+            self.free()
+        self._answering = answering
+        if len(self.tokens) == len(tokens):
+            return
+        pages, start, shared = self._cache.find(tokens, len(self.tokens))
+        if start:
+            self._let_go()
+            self.pages, self.now = pages, start
+            self._list(0, dict(enumerate(page.block for page in pages)))
+            self._list(1, start.window)
+            self._cache.offer(self.now)
+        # Where this request leaves an earlier one, the next is likely to leave as well.
+        self.marks = {shared} if shared - len(self.tokens) >= PAGE else set()
+        if answering:
+            self.marks.add(len(tokens) + 1 - REWRITTEN_TAIL)
+
+    def cut(self, rows: int) -> int:
+        """So many rows, or fewer: a recurrent state can be saved only where a pass ends."""
+        ahead = (mark - len(self.tokens) for mark in self.marks if self._layout.recurrent)
+        return min([rows, *(distance for distance in ahead if distance > 0)])
+
+    def reserve(self, tokens: list[int], more: bool = False) -> bool:
+        """Make room for the next rows, or return False. `more` says that the prompt goes on."""
+        start, end = len(self.tokens), len(self.tokens) + len(tokens)
+        paged = self._reserve_pages(start, end) and self._reserve_window(start, end)
+        if not (paged and self._reserve_slot(len(tokens))):
+            self.commit(0)
+            return False
+        self._reserved = tokens
+        if more:
+            self.marks.add(end)
+        if len(tokens) > 1 and not self._layout.recurrent:
+            self.marks.update(range(start - start % WINDOW_INTERVAL, end, WINDOW_INTERVAL))
+        return True
+
+    def _reserve_pages(self, start: int, end: int) -> bool:
+        cache, used = self._cache, start % PAGE
+        if used and (self.pages[-1].claimed or len(self.pages[-1].tokens) > used):
+            if not (block := cache.take(cache.pages)):
+                return False
+            for entries in self._layout.paged:
+                shared = entries.within(self.pages[-1].block.bytes)
+                entries.within(block.bytes)[:, :used] = shared[:, :used]
+            cache.tree.release(self.pages[-1:])
+            self.pages[-1] = Page(block, self.tokens[-used:])
+            self._list(0, {len(self.pages) - 1: block})
+        if used:
+            self._claimed, self.pages[-1].claimed = self.pages[-1], True
+        while len(self.pages) < pages_for(end):
+            if not (block := cache.take(cache.pages)):
+                return False
+            self._list(0, {len(self.pages): block})
+            self.pages.append(Page(block))
+        return True
+
+    def _reserve_window(self, start: int, end: int) -> bool:
+        window = self.now.window
+        for number in range(start // PAGE, pages_for(end) if self._layout.window else 0):
+            if (old := window.get(number)) and old.holders == 1:
+                continue
+            if not (block := self._cache.take(self._cache.windows)):
+                return False
+            if old:
+                block.bytes[:] = old.bytes
+                old.release()
+            window[number] = block
+            self._list(1, {number: block})
+        return True
+
+    def _reserve_slot(self, rows: int) -> bool:
+        cache, slot = self._cache, self.now.slot
+        if not self._layout.recurrent:
+            return True
+        if slot is None:
+            if not (slot := cache.take(cache.slots)):
+                return False
+            slot.bytes.fill(0)
+            self.now.slot = slot
+        # One row writes in place. More leave the old state whole, for a rollback or a cancellation.
+        if slot.holders == 1 and rows == 1:
+            self.target = slot.hold()
+        else:
+            self.target = cache.take(cache.slots)
+        return self.target is not None
+
+    def begin(self) -> None:
+        """The pass starts. A state that it writes in place stands for no position until it ends."""
+        if self.target and self.target is self.now.slot:
+            self._cache.withdraw(self.now)
+            self._spoilt = True
+
+    def _list(self, table: int, blocks: dict[int, Block]) -> None:
+        if (length := max(blocks, default=0) + 1) > self.tables.shape[1]:
+            self.tables = np.pad(self.tables, ((0, 0), (0, length)))
+        for number, block in blocks.items():
+            self.tables[table, number] = block.address
+
+    def commit(self, rows: int) -> None:
+        """Keep the first so many of the reserved rows. Fewer than ran is a rollback."""
+        tokens, start = self.tokens, len(self.tokens)
+        tokens += self._reserved[:rows]
+        if self._claimed:
+            self._claimed.claimed = False
+        self._cache.tree.release(self.pages[pages_for(len(tokens)) :])
+        del self.pages[pages_for(len(tokens)) :]
+        for number in range(start // PAGE, len(self.pages) if rows else 0):
+            parent, page = self.pages[number - 1] if number else None, self.pages[number]
+            whole = tokens[number * PAGE : (number + 1) * PAGE]
+            self.pages[number] = page = self._cache.tree.commit(parent, page, whole)
+            self.tables[0, number] = page.block.address
+        if self.target and self.now.slot:
+            if rows:
+                self.target, self.now.slot = self.now.slot, self.target
+            self.target.release()
+        spoilt = self._spoilt and not rows
+        self._reserved, self._claimed, self.target, self._spoilt = [], None, None, False
+        if spoilt:
+            self._let_go()
+        elif not self._layout.can_rewind:
+            self._save_and_slide(start)
+
+    def _save_and_slide(self, start: int) -> None:
+        end, window = len(self.tokens), self._layout.window
+        for mark in sorted(mark for mark in self.marks if start < mark <= end):
+            if mark == end or not self._layout.recurrent:
+                self._cache.snapshots.save(self.now.share(mark, window))
+        self.marks = {mark for mark in self.marks if mark > end}
+        kept = window_pages(end, window + WINDOW_SLACK)
+        for number in [number for number in self.now.window if number not in kept]:
+            self.now.window.pop(number).release()
+        self._cache.offer(self.now)
+
+    def free(self, to_disk: bool = False) -> None:
+        """Leave what it knows to the cache, and start again from nothing."""
+        self.commit(0)
+        if self.tokens:
+            self._cache.park(self.pages, self.now, self._answering, to_disk)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._cache.withdraw(self.now)
+        self._cache.tree.release(self.pages)
+        self.now.release()
+        self.pages, self.now = [], Snapshot([])

@@ -1,0 +1,91 @@
+"""Writes prefixes on a thread of its own, so that no response and no pass waits for the disk."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import numpy as np
+
+from expertstream.notices import warn
+from expertstream.state.files import Entry, Folder, file_bytes
+
+MOST_WAITING = (
+    16  # conversations; beyond that the disk is not keeping up, and the oldest is dropped
+)
+
+Item = tuple[Entry, list[np.ndarray]]
+
+
+@dataclass(eq=False)
+class _Task:
+    items: Callable[[], list[Item]]
+    release: Callable[[], None]
+    dropped: bool = False  # its memory may hold anything from then on
+    done: bool = False
+
+
+class Writer:
+    """Its methods are for the thread that runs passes, and only `close` waits."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._warned = folder, False
+        self._tasks: deque[_Task] = deque()
+        self._queue: SimpleQueue[_Task | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="expertstream-save", daemon=True)
+        self._thread.start()
+
+    def add(self, items: Callable[[], list[Item]], release: Callable[[], None]) -> None:
+        """`items` is called on the writer's thread, and `release` later on this one."""
+        self.reap()
+        if len(self._tasks) == MOST_WAITING:
+            self.drop_oldest()
+        self._tasks.append(task := _Task(items, release))
+        self._queue.put(task)
+
+    def reap(self) -> None:
+        while self._tasks and self._tasks[0].done:
+            self.drop_oldest()
+
+    def drop_oldest(self) -> bool:
+        """Give back a conversation's memory now, written or not. False if there is none."""
+        if not self._tasks:
+            return False
+        task = self._tasks.popleft()
+        task.dropped = True
+        task.release()
+        return True
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+        self.reap()
+
+    def _work(self) -> None:
+        while task := self._queue.get():
+            try:
+                if not task.dropped:
+                    self._write_missing({item[0].name: item for item in task.items()}, task)
+            except Exception as error:  # anything at all, from a task that was dropped midway
+                if not (task.dropped or self._warned):
+                    self._warned = True
+                    cause = getattr(error, "strerror", error)
+                    warn(f"cannot keep prefixes in {self._folder.path}: {cause}")
+            task.done = True
+
+    def _write_missing(self, wanted: dict[str, Item], task: _Task) -> None:
+        folder, index = self._folder, self._folder.index()
+        present = {name for names in index.values() for name in names}
+        missing = [item for name, item in wanted.items() if name not in present]
+        folder.make_room(sum(file_bytes(parts) for _, parts in missing), wanted)
+        for entry, parts in missing:
+            if not task.dropped:
+                folder.write(entry, parts, lambda: not task.dropped)
+            if task.dropped:
+                return
+            if entry.kind == "page":
+                for other in folder.entries(index.get(("page", entry.parent), [])):
+                    if entry.tokens[: len(other.tokens)] == other.tokens:
+                        folder.remove(other.name)  # the same page, when it was shorter
+        folder.touch(list(wanted))
