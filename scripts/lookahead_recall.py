@@ -18,7 +18,7 @@ DEPTHS, TOKENS = (1, 2, 3, 4), 256
 
 def main(source: str) -> None:
     with expertstream.load(source, stream=False, context=TOKENS) as model:
-        decoder, runtime = model._engine.decoder, model._runtime
+        decoder, runtime = model._engine.decoder, model._runner
         p = Pass(runtime.processor, runtime.scratch, 1, runtime.path, looks_ahead=False)
         guesses: dict[tuple[int, int], np.ndarray] = {}  # by layer and depth; 0 is the truth
         x = decoder.embed(p)

@@ -50,7 +50,7 @@ def references(path, rng):
         for start in rng.sample(range(len(tokens) - LENGTH), TEXTS):
             text, sequence = tokens[start : start + LENGTH], model.sequence()
             result.append((text, [digest(sequence.feed([token])) for token in text]))
-        layers = model._runtime.path.layers.values()
+        layers = model._runner.path.layers.values()
         return result, sum(layer.experts * len(layer.towers) for layer in layers)
 
 

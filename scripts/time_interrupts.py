@@ -52,7 +52,7 @@ def main():
     for path in ("grouped", "streamed"):
         model = measure(f"{path} load", lambda path=path: load(stream=path == "streamed"))
         # The last batch of a prompt that fills the context, without computing those before it.
-        engine, batch = model._engine, model._runtime.plan.batch
+        engine, batch = model._engine, model._runner.plan.batch
         engine.cache.pages[:] = range(len(engine.cache.pages))
         last = [n % 256 for n in range(batch)], model.context - batch, True, None
         name = f"{path} batch of {batch} that ends at {model.context}"

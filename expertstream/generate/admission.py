@@ -9,11 +9,11 @@ from collections.abc import Collection
 from expertstream.errors import BudgetError
 from expertstream.generate.request import Request
 from expertstream.generate.turn import QUICK_ROWS, Turn, next_rows
-from expertstream.kernels.attention import PAGE
 from expertstream.runtime.backend import Backend, Rows
 from expertstream.runtime.plan import LEAST_BATCH
 from expertstream.state.pages import common_length
 
+WORTH_A_WAIT = 32  # tokens that another request is about to compute
 RESTING_SECONDS, MOST_RESTING = 60, 256  # then a sequence that nobody feeds or reads counts as idle
 
 
@@ -67,12 +67,12 @@ class Admission:
     def _follows(self, request: Request, running: list[Request]) -> bool:
         """Whether another is about to compute a start that they share, which is worth the wait."""
         for leader in running:
-            if leader.state and leader.left > PAGE:
-                soon = slice(len(leader.state.tokens), len(leader.state.tokens) + PAGE)
+            if leader.state and leader.left > WORTH_A_WAIT:
+                soon = slice(len(leader.state.tokens), len(leader.state.tokens) + WORTH_A_WAIT)
                 if leader.tokens[soon] == request.tokens[soon]:
                     shared = common_length(leader.tokens, request.tokens[: request.position])
                     saved = shared - soon.start
-                    if saved >= PAGE and leader.left <= max(QUICK_ROWS, 2 * saved):
+                    if saved >= WORTH_A_WAIT and leader.left <= max(QUICK_ROWS, 2 * saved):
                         leader.state.marks.add(shared)
                         return True
         return False

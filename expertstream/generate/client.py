@@ -3,7 +3,6 @@
 They only send messages and wait, so Ctrl-C can leave nothing half done: it is a cancellation.
 """
 
-import functools
 import os
 import threading
 import weakref
@@ -12,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from expertstream.errors import InputError
-from expertstream.generate.request import Request
+from expertstream.generate.request import Request, Tie
 from expertstream.generate.scheduler import Message, Scheduler
 from expertstream.platform.interrupts import uninterrupted
 from expertstream.runtime.backend import Backend
@@ -74,13 +73,19 @@ class Client:
             request.thread = threading.get_ident()
         self._inbox.put(requests)
 
-    def canceller(self, request: Request) -> Callable[[], None]:
-        """A function that cancels it without waiting, and that keeps no model open."""
-        return functools.partial(_cancel, self._inbox, request)
+    def tie(self, request: Request, owner: object) -> None:
+        """Cancel the request if its owner is forgotten."""
+        request.tie = Tie(owner, self._inbox.put)
+        request.tie.number = request.number
 
-    def cancel(self, request: Request, bell: Bell) -> None:
+    def cancel(self, request: Request) -> None:
+        if not request.ended:
+            request.cancelled = True
+            self._inbox.put((request,))
+
+    def cancel_and_wait(self, request: Request, bell: Bell) -> None:
         """Return when it has ended, so that its figures are final."""
-        _cancel(self._inbox, request)
+        self.cancel(request)
         while not request.ended and self._thread.is_alive() and os.getpid() == self._process:
             bell.wait()
 
@@ -100,7 +105,7 @@ class Client:
         request.watched = progress is not None
         self.submit(request)
         while True:
-            ended, news = request.ended, has_news()
+            ended, news = request.ended, bool(has_news())
             if progress:
                 self.report(request, progress)
             if news:
@@ -146,14 +151,9 @@ class Client:
 
     def close(self) -> None:
         self._refuse_progress_function()
-        self._stop.detach()
-        _stop(self._inbox, self._thread, self._process)
-
-
-def _cancel(inbox: SimpleQueue[Message], request: Request) -> None:
-    if not request.ended:
-        request.cancelled = True
-        inbox.put((request,))
+        with uninterrupted():
+            self._stop.detach()
+            _stop(self._inbox, self._thread, self._process)
 
 
 def _stop(inbox: SimpleQueue[Message], thread: threading.Thread, process: int) -> None:

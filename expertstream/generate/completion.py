@@ -1,6 +1,5 @@
 """A reply as its caller reads it."""
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
@@ -126,7 +125,7 @@ class Completion:
         """Compute nothing more, and let go of the model."""
         client, self._client, self._open = self._client, None, False
         if client and self._request and not self._request.finished:
-            client.cancel(self._request, self._bell)
+            client.cancel_and_wait(self._request, self._bell)
 
     def __enter__(self) -> Self:
         return self
@@ -139,7 +138,7 @@ class Completion:
         self._request = request = Generation(*what, self._bell.ring, bulk)
         if not bulk:
             request.allowed, request.ahead = 0, AHEAD
-        weakref.finalize(self, client.canceller(request))
+        client.tie(request, self)
         return request
 
     def _fetch(self) -> bool:

@@ -1,6 +1,5 @@
 """Logits for tokens that the caller chooses."""
 
-import weakref
 from collections.abc import Iterable
 
 import numpy as np
@@ -46,7 +45,6 @@ class Sequence:
         self._tokens: list[int] = []
         self._bell = Bell()
         self._feed: _Feed | None = None
-        self._cancel: weakref.finalize | None = None
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -75,15 +73,13 @@ class Sequence:
             feed.ask(whole, len(ids), logits)
             self._client.wait_for(feed, self._bell, lambda: feed.delivered, progress)
         except BaseException:
-            self._client.cancel(feed, self._bell)
+            self._client.cancel_and_wait(feed, self._bell)
             raise
         feed.logits = logits[:0].copy()  # the result may be large, and is the caller's to free
         self._tokens, self._feed = whole, feed
         return logits if all_logits else logits[0]
 
     def _new_feed(self) -> _Feed:
-        if self._cancel:
-            self._cancel()
         feed = _Feed(self._bell)
-        self._cancel = weakref.finalize(self, self._client.canceller(feed))
+        self._client.tie(feed, self)
         return feed

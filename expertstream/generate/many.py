@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from expertstream.errors import ExpertStreamError
 from expertstream.generate.client import Bell, Client
 from expertstream.generate.completion import Completion
 
 T = TypeVar("T")
+_END: Any = object()
 LEAD = 4  # times as many as run at once may be held, finished, behind one that is slow
 
 
@@ -45,14 +46,14 @@ class Completions(Generic[T]):
         self._running = [completion for completion in self._running if completion._poll()]
         while len(self._running) < self._parallel and len(self._queue) < LEAD * self._parallel:
             try:
-                given = next(self._inputs)
-            except StopIteration:
-                return
+                given = next(self._inputs, _END)
             except (
                 Exception
             ) as error:  # the caller's own, which need not cost the answers before it
                 self._inputs = iter(())
                 return self._queue.append(error)
+            if given is _END:
+                return
             try:
                 self._queue.append(completion := self._make(given))
             except ExpertStreamError as error:

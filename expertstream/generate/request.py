@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,6 +37,15 @@ class Usage:
         return Usage(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
 
+class Tie(weakref.ref):
+    """To a request's owner. It posts itself when that is collected, which cancels the request.
+
+    No Python runs then, as it would in a finalizer, where Ctrl-C is swallowed.
+    """
+
+    number: int
+
+
 class Request(ABC):
     """It wants the logits after `tokens[position]`, then after each later token.
 
@@ -52,6 +62,7 @@ class Request(ABC):
         self.draft: list[int] = []  # guesses at the tokens to come, which a pass may check
         # From the caller.
         self.cancelled = False
+        self.tie: Tie | None = None
         self.thread = 0  # the one that last waited for it
         self.watched = False  # by a progress function, which may cancel it
         self.heard: tuple[int, int] | None = None  # the progress that this has returned from

@@ -6,7 +6,7 @@ from queue import Empty, SimpleQueue
 
 from expertstream.errors import InputError
 from expertstream.generate.admission import Admission
-from expertstream.generate.request import Request
+from expertstream.generate.request import Request, Tie
 from expertstream.generate.turn import QUICK_ROWS, Turn
 from expertstream.generate.width import Width
 from expertstream.runtime.backend import Backend
@@ -14,8 +14,8 @@ from expertstream.runtime.runner import CLOSED
 
 IDLE_SECONDS = 1.0  # between looks at the machine's memory, when there is nothing to do
 
-# Requests that are new or have changed, something to do between passes, or None to stop.
-Message = tuple[Request, ...] | Callable[[], object] | None
+# Requests that are new or have changed, one that is forgotten, an errand to do, or None to stop.
+Message = tuple[Request, ...] | Tie | Callable[[], object] | None
 
 
 class _AbandonedError(Exception):
@@ -35,7 +35,8 @@ class Scheduler:
     def loop(self) -> None:
         try:
             while not self._stopping:
-                self._receive(wait=not (self._long or any(r.wanted for r in self._requests)))
+                asked = any(request.wanted or request.cancelled for request in self._requests)
+                self._receive(wait=not (asked or self._long or self._errands))
                 with self._backend.runner:
                     self._step()
         finally:
@@ -126,20 +127,20 @@ class Scheduler:
     def _attend(self, turn: Turn) -> None:
         """During a pass: tell of progress, and hear of cancellations."""
         self._receive(wait=False)
-        for request in turn.members:
-            if request.watched and request.heard != request.progress:
-                request.notify()
-                # Nobody else is kept waiting, so its progress function may stop the pass here.
-                while request.heard != request.progress and self._is_sole(request):
-                    self._receive(wait=True)
-        if self._stopping or all(request.cancelled for request in turn.members):
-            raise _AbandonedError
-        for request in self._requests:
-            if request.cancelled:
-                request.end()  # its memory is freed after the pass
-
-    def _is_sole(self, request: Request) -> bool:
-        return not self._stopping and [r for r in self._requests if r.wanted] == [request]
+        unheard = [r for r in turn.members if r.watched and r.heard != r.progress]
+        for request in unheard:
+            request.notify()
+        while True:
+            if self._stopping or all(request.cancelled for request in turn.members):
+                raise _AbandonedError
+            for request in self._requests:
+                if request.cancelled:
+                    request.end()  # its memory is freed after the pass
+            # If nobody else is kept waiting, a progress function gets to stop the pass right here.
+            wanted = [request for request in self._requests if request.wanted]
+            if len(wanted) != 1 or wanted != unheard or wanted[0].heard == wanted[0].progress:
+                return
+            self._receive(wait=True)
 
     def _receive(self, wait: bool) -> None:
         while wait or not self.inbox.empty():
@@ -151,6 +152,10 @@ class Scheduler:
                 self._stopping = True
             elif isinstance(message, tuple):
                 self._requests.update(dict.fromkeys(message))
+            elif isinstance(message, Tie):
+                for request in self._requests:
+                    if request.number == message.number:
+                        request.cancelled = True
             else:
                 self._errands.append(message)
             wait = False
@@ -160,6 +165,7 @@ class Scheduler:
         self._backend.tidy()
         while self._errands:
             self._errands.pop(0)()
+            self._receive(wait=False)
 
     def _shut_down(self) -> None:
         try:

@@ -98,8 +98,9 @@ class Recordings:
         return self._recorded[key]
 
     def take(self, key: Key, borrow: Callable[[int], bool]) -> Recording | None:
-        """With its scratch, until it is no longer `busy`. None if that cannot be borrowed."""
-        recording = self.get(key)
+        """With its scratch, until it is no longer `busy`. None if it cannot be had now."""
+        if (recording := self.get(key)).busy:
+            return None
         if not (recording.resident or key in ALWAYS or borrow(recording.nbytes)):
             return None
         recording.resident, recording.busy = key not in ALWAYS, True

@@ -47,7 +47,7 @@ class Exchange:
         """One that has ended is left as it is."""
         if not (self.request.ended or self.error):
             self.error = reason
-            self._client.canceller(self.request)()
+            self._client.cancel(self.request)
 
     def _hear(self) -> None:
         """On the scheduler's thread."""

@@ -23,12 +23,12 @@ def logits_after(token):
 
 class CountingModel:
     path, vocabulary_size, store_info, stats = "grouped", 4, None, Counters()
-    _runtime = SimpleNamespace(settings=SimpleNamespace(threads=1))
+    _engine, _runner = None, SimpleNamespace(settings=SimpleNamespace(threads=1))
 
     def __init__(self):
         self.fed = []
 
-    def load(self, source, context, **knobs):
+    def load(self, source, context=99, **knobs):
         self.context = context
         return nullcontext(self)
 
@@ -62,7 +62,6 @@ def ids(tmp_path):
 def test_each_token_is_scored_by_the_logits_before_it(model, ids):
     result = measure_model("model", ids, 2, None, {})
     assert model.fed == [[3, 0], [1], [2], [0]]
-    assert model.context == 5
     assert result.argmax == [1, 2, 3]
     assert result.nll == pytest.approx((2 * math.log(2) + math.log(6)) / 3)
     scored = np.stack([logits_after(token) for token in (0, 1, 2)])
@@ -87,3 +86,24 @@ def test_what_cannot_work_is_refused_before_the_prompt(model, ids):
     with pytest.raises(InputError, match=r"token id 4 .* 0 to 3"):
         measure_model("model", ids, 1, None, {})
     assert model.fed == []
+
+
+@pytest.mark.parametrize("knobs", [{}, {"slots": 30}, {"parallel": 2}], ids=str)
+def test_each_of_several_sequences_has_the_digest_that_it_has_alone(
+    tiny_gguf, tmp_path, words, monkeypatch, knobs
+):
+    def measure(ids, sequences):
+        (tmp_path / "ids").write_text(" ".join(map(str, ids)))
+        return measure_model(tiny_gguf, tmp_path / "ids", 9, None, knobs, sequences)
+
+    monkeypatch.setattr("expertstream.bench.model.measure_traffic", lambda *_: None)
+    monkeypatch.setattr("expertstream.bench.model.measure_limits", lambda *_: None)
+    texts = [words(seed, 20) for seed in range(3)]
+    together = measure([token for text in texts for token in text], 3)
+    alone = [measure(text, 1) for text in texts]
+    assert together.sequence_sha256 == [each.logits_sha256 for each in alone]
+    assert together.argmax == [token for each in alone for token in each.argmax]
+    assert together.nll == pytest.approx(np.mean([each.nll for each in alone]))
+    assert (together.prefill_tokens, together.decode_tokens) == (27, 33)
+    with pytest.raises(InputError, match="20 ids cannot be cut into 3"):
+        measure(texts[0], 3)

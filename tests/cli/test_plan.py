@@ -30,9 +30,8 @@ def test_it_ends_with_lines_to_paste(cli, tiny_gguf, tmp_path):
     path = shutil.copy(tiny_gguf, tmp_path / "my model.gguf")
     out = cli("plan", path, "--memory", "20G").out
     assert "it runs grouped" in out
-    assert out.splitlines()[-3:] == [
+    assert out.splitlines()[-2:] == [
         "export VT_MOE_EXPERT_STREAM_MEMORY=20G",
-        "export VT_MOE_EXPERT_STREAM_CONTEXT=2048",
         f"expertstream chat '{path}'",
     ]
 

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import subprocess
@@ -13,10 +14,25 @@ READERS = ["direct", "buffered", "mmap"]
 FEEDS = ([3, 1, 4, 1, 5], [9], [2])  # a prompt, then two decoded tokens
 
 
+def forget(model):
+    model._call(model._engine.forget)
+
+
+@contextlib.contextmanager
+def held_up(model):
+    """No pass runs meanwhile, so that what is submitted arrives together."""
+    begun, ended = threading.Event(), threading.Event()
+    model._client._inbox.put(lambda: (begun.set(), ended.wait()))
+    begun.wait()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
 def uncached_sequence(model):
     """With prefix reuse, only a test's first round would read for its prompt."""
-    with model._runtime:
-        model._engine._prefixes._forget()
+    forget(model)
     return model.sequence()
 
 
@@ -26,7 +42,7 @@ def converse(model, feeds=FEEDS):
 
 
 def store_of(handle):
-    return handle._runtime.store
+    return handle._runner.store
 
 
 def assert_nothing_held(store):

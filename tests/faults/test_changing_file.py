@@ -35,24 +35,20 @@ def replace(path):
 
 def during_the_next_pass(model, before, after=lambda: None):
     """Act after the files were checked, and again before they are checked once more."""
-    runtime = model._runtime
+    runner = model._runner
 
-    class Wrapped:
-        def __init__(self, tape):
-            self.tape = tape
-
-        def run(self, progress):
+    def run(play, *arguments, **options):
+        def wrapped():
             before()
             try:
-                self.tape.run(progress)
+                play()
             finally:
                 after()
 
-    def run(choose, *arguments, **options):
-        del runtime.run
-        runtime.run(lambda: Wrapped(choose()), *arguments, **options)
+        del runner.run
+        runner.run(wrapped, *arguments, **options)
 
-    runtime.run = run
+    runner.run = run
 
 
 @pytest.mark.parametrize("change", [truncate, rewrite, replace])

@@ -5,15 +5,23 @@ import linecache
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import expertstream
-from expertstream.kernels import attention
 from expertstream.platform.interrupts import uninterrupted
-from tests.faults.helpers import FEEDS, READERS, assert_nothing_held, converse, holdings, store_of
+from tests.faults.helpers import (
+    FEEDS,
+    READERS,
+    assert_nothing_held,
+    converse,
+    holdings,
+    store_of,
+    uncached_sequence,
+)
 
 PACKAGE = str(Path(expertstream.__file__).parent)
 
@@ -74,7 +82,7 @@ def every(stride):
 
 
 def assert_unlocked(model):
-    thread = threading.Thread(target=model.sequence, daemon=True)
+    thread = threading.Thread(target=model.begin_request, daemon=True)
     thread.start()
     thread.join(60)
     assert not thread.is_alive()
@@ -85,40 +93,91 @@ def in_the_streamed_path(choose):
     return lambda file, line: any(part in file for part in parts) and choose(file, line)
 
 
-@pytest.mark.parametrize("io", READERS)
-def test_during_a_conversation(small_gguf, clean, io):
-    """One reader takes every line, and the others a sample."""
-    choices = map(in_the_streamed_path, each_line({2})) if io == "direct" else every(131)
-    with expertstream.load(small_gguf, slots=9, io=io, lookahead=True) as model:
-        for runs, choose in enumerate(choices):  # noqa: B007
-            model.sequence().feed([100, 101])
-            sequence = model.sequence()
-            if not interrupt(lambda s=sequence: [s.feed(tokens) for tokens in FEEDS], choose):
+def test_during_a_conversation(small_gguf, clean):
+    with expertstream.load(small_gguf, slots=9, lookahead=True) as model:
+        for runs, choose in enumerate(each_line({1, 2})):  # noqa: B007
+            sequence = uncached_sequence(model)
+            feed = partial(sequence.feed, progress=lambda done, total: None)
+            if not interrupt(lambda feed=feed: [feed(tokens) for tokens in FEEDS], choose):
                 break
             assert_unlocked(model)
             assert_nothing_held(store_of(model))
             fed = list(itertools.accumulate(FEEDS, initial=[])).index(list(sequence.tokens))
             for tokens, expected in zip(FEEDS[fed:], clean[fed:], strict=True):
                 assert np.array_equal(sequence.feed(tokens), expected)
+    assert runs > 50
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_during_an_answer(small_gguf, many):
+    def answer():
+        options = {"max_tokens": 3, "temperature": 0}
+        if many:
+            return [each.text for each in model.generate_many(FEEDS, **options)]
+        return model.generate(FEEDS[0], **options).text
+
+    with expertstream.load(small_gguf, slots=9) as model:
+        expected = answer()
+        for runs, choose in enumerate(each_line({1})):  # noqa: B007
+            if not interrupt(answer, choose):
+                break
+            assert answer() == expected
+    assert runs > 50
+
+
+@pytest.fixture(scope="module")
+def routed(small_gguf):
+    """Calls of bare experts, which run on their caller's thread, and the results of a clean run."""
+    rng = np.random.default_rng(0)
+
+    def inputs(tokens):
+        return (
+            rng.normal(size=(tokens, 256)),
+            rng.integers(0, 6, (tokens, 2)),
+            rng.random((tokens, 2)),
+        )
+
+    calls = [(layer, *inputs(tokens)) for tokens in (5, 1, 1) for layer in (0, 1)]
+
+    def run(experts):
+        return np.concatenate([experts(*call) for call in calls])
+
+    with expertstream.open_experts(small_gguf, stream=False) as grouped:
+        return run, run(grouped)
+
+
+@pytest.mark.parametrize("io", READERS)
+def test_during_a_guests_pass(small_gguf, routed, io):
+    """One reader takes every line, and the others a sample."""
+    choices = map(in_the_streamed_path, each_line({2})) if io == "direct" else every(131)
+    run, expected = routed
+    with expertstream.open_experts(small_gguf, slots=9, io=io) as experts:
+        for runs, choose in enumerate(choices):  # noqa: B007
+            if not interrupt(lambda: run(experts), choose):
+                break
+            assert_unlocked(experts)
+            assert_nothing_held(store_of(experts))
+            assert np.array_equal(run(experts), expected)
     assert runs > 10
 
 
-def test_during_a_resize(small_gguf, clean):
-    with expertstream.load(small_gguf, slots=36) as model:
+def test_during_a_guests_resize(small_gguf, routed):
+    run, expected = routed
+    with expertstream.open_experts(small_gguf, slots=36) as experts:
         for runs, choose in enumerate(each_line({1})):  # noqa: B007
-            model.resize(slots=36)
-            converse(model, [[100, 101, 102, 103]])
-            if not interrupt(lambda: model.resize(slots=10), in_the_streamed_path(choose)):
+            experts.resize(slots=36)
+            run(experts)
+            if not interrupt(lambda: experts.resize(slots=10), in_the_streamed_path(choose)):
                 break
-            assert np.array_equal(converse(model), clean)
-            assert_nothing_held(store_of(model))
+            assert np.array_equal(run(experts), expected)
+            assert_nothing_held(store_of(experts))
     assert runs > 50
 
 
 @pytest.mark.parametrize("io", ["direct", "buffered"])
 def test_during_close(small_gguf, io):
     before = holdings()
-    for runs, choose in enumerate(every(7)):  # noqa: B007
+    for runs, choose in enumerate(every(1)):  # noqa: B007
         model = expertstream.load(small_gguf, slots=9, io=io, threads=2)
         model.sequence().feed([1])
         sent = interrupt(model.close, choose)
@@ -136,7 +195,7 @@ def test_during_load(small_gguf, clean):
     load()
     before = holdings()
     choices = each_line({1})
-    wanted = ("/runtime/runtime.py", "/compute/pool.py")
+    wanted = ("/runtime/runner.py", "/generate/client.py", "/compute/pool.py")
     for runs, choose in enumerate(choices):  # noqa: B007
         if not interrupt(load, lambda f, n, c=choose: f.endswith(wanted) and c(f, n)):
             break
@@ -156,15 +215,3 @@ def test_signals_are_held_back_and_not_lost():
         assert events == ["end", "signal"] and signal.getsignal(signal.SIGTERM) is handler
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def test_long_attention_is_cut_into_steps_with_the_same_result(small_gguf, monkeypatch):
-    def feed():
-        with expertstream.load(small_gguf, threads=1) as model:
-            steps = len(model._engine._record(400)._steps)
-            return steps, model.sequence().feed([n % 256 for n in range(400)])
-
-    steps, whole = feed()
-    monkeypatch.setattr(attention, "STEP_PRODUCTS", 1)
-    more_steps, cut = feed()
-    assert more_steps > steps and np.array_equal(whole, cut)

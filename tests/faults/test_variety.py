@@ -73,7 +73,8 @@ def test_any_shard_when_a_layers_towers_span_two(clean, tmp_path, monkeypatch):
 # A whole model takes half a minute to compile, and every kernel goes the same way as this one.
 ONE_KERNEL = """
 from expertstream.platform.bus_guard import _handler
-assert _handler()._ours.handler
+from expertstream.compute.compiled import library
+assert _handler(library)._ours.handler
 print("ready")
 """
 

@@ -1,32 +1,55 @@
+# ruff: noqa: F811
+import contextlib
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from expertstream.errors import ContextFullError, InputError, ReadError
-from expertstream.generate.generation import Generation
-from expertstream.generate.sampler import Sampling
+from expertstream.model import Model
+from tests.parrot import IdleRunner, Scripted
+from tests.text.conftest import gguf_checkpoint, recorded, tokenizer  # noqa: F401
 
 PROMPT = [10, 11]
 
 
+class Reciter(Scripted):
+    checkpoint, runner, parallel = SimpleNamespace(name="reciter"), IdleRunner(), 1
+
+    def __init__(self, script, vocabulary_size, context):
+        self.script, self.vocabulary_size, self.context, self.fed = (
+            script,
+            vocabulary_size,
+            context,
+            [],
+        )
+
+    def reply_to(self, prompt):
+        return [*self.script, ReadError("fed too often")]
+
+    def start(self, rows):
+        self.fed.append(rows[0].tokens)
+        return super().start(rows)
+
+    def logits_for(self, token):
+        logits = np.zeros(self.vocabulary_size + 3, np.float32)
+        logits[token], logits[-1] = 10, 20  # the last row is padding
+        return logits
+
+
 @pytest.fixture
 def scripted(tokenizer):
-    """A generation from a model that says `text`, cut into `parts`, and what that model is fed."""
+    """A completion from a model that says these parts, and what that model is fed."""
 
-    def start(*parts, prompt=PROMPT, **arguments):
-        script, fed = [token for part in parts for token in tokenizer.encode(part)], []
+    def start(*parts, prompt=PROMPT, room=99, **options):
+        script = [token for part in parts for token in tokenizer.encode(part)]
+        backend = Reciter(script, tokenizer.vocabulary_size, len(prompt) + room)
+        model = stack.enter_context(Model(backend))
+        model.tokenizer = tokenizer
+        return model.generate(prompt, temperature=0, **options), backend.fed
 
-        def feed(tokens):
-            if len(fed) == len(script):
-                raise ReadError("fed too often")
-            logits = np.zeros(tokenizer.vocabulary_size + 3, np.float32)
-            logits[script[len(fed)]], logits[-1] = 10, 20  # the last row is padding
-            fed.append(tokens)
-            return logits
-
-        defaults = {"sampling": Sampling(temperature=0), "max_tokens": None, "room": 99}
-        return Generation(feed, tokenizer, prompt, **defaults | arguments), fed
-
-    return start
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 def test_is_lazy_and_never_feeds_the_last_token(scripted, tokenizer):
@@ -93,11 +116,12 @@ def test_nothing_is_fed_after_close_or_a_fault(scripted):
     ("arguments", "error"),
     [
         ({"prompt": []}, InputError),
+        ({"prompt": b"\x01\x02"}, InputError),
         ({"room": -1}, ContextFullError),
         ({"max_tokens": -1}, InputError),
         ({"logprobs": 0.5}, InputError),
         ({"stop": [""]}, InputError),
-        ({"sampling": Sampling(logit_bias={10**6: 1})}, InputError),
+        ({"logit_bias": {10**6: 1}}, InputError),
     ],
 )
 def test_bad_arguments_are_refused_at_once(scripted, arguments, error):

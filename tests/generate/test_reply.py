@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from expertstream.generate.reply import Answer, Reasoning, reply_parser
 from expertstream.text.markers import Marker, Markers
 from expertstream.text.reply_formats import CHANNELS, FORMATS, PLAIN, reply_format
-from expertstream.text.tool_calls import ToolCall
+from expertstream.text.tool_calls import ToolCall, ToolSchemas
 
 BY_NAME = {format.name: format for format in reversed((*FORMATS, PLAIN))}
 PROPERTIES = {"s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}}
@@ -37,7 +37,7 @@ WRITTEN = {
 
 
 def read(name, pieces, tools=TOOLS, **options):
-    parser = reply_parser(BY_NAME[name], tools=tools, **options)
+    parser = reply_parser(BY_NAME[name], schemas=ToolSchemas(tools), **options)
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
     joined = []
     for kind, group in itertools.groupby(parts, type):
@@ -129,7 +129,7 @@ def test_the_template_may_open_the_reasoning():
 
 
 def test_text_is_not_held_for_longer_than_it_may_be_a_marker():
-    parser = reply_parser(BY_NAME["qwen-json"], tools=TOOLS)
+    parser = reply_parser(BY_NAME["qwen-json"], schemas=ToolSchemas(TOOLS))
     assert parser.push("a <tool") == [Answer("a")]
     assert parser.push("s") == [Answer(" <tools")]
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from expertstream.checkpoint import MemoryFile, Projection, Tower
+from expertstream.checkpoint import MemoryFile, Projection, Tower, checkpoint_of
 from expertstream.experts import Experts
 from expertstream.kernels.activation import Activation
 from expertstream.moe.hosted import HostedTowers
@@ -90,7 +90,7 @@ def test_layout(type, transposed, step, scale_type, block, hosted):
             frozenset(),
             *((host_activation, host_norm) if hosted else (Activation(), None)),
         )
-        with Experts({0: layer}, Activation(), settings) as experts:
+        with Experts(checkpoint_of({0: layer}), {0: layer}, Activation(), settings) as experts:
             results.append(experts(0, x, ids, weights))
             singly = [experts(0, x[[t]], ids[[t]], weights[[t]]) for t in range(TOKENS)]
             results.append(np.concatenate(singly))

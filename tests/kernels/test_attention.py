@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from expertstream.compute.native import Native, available_isas, c_function
-from expertstream.kernels.attention import PAGE, Span, attend, write_kv
+from expertstream.kernels import attention
+from expertstream.kernels.attention import attend, write_kv
 from expertstream.platform.memory import address_of
+from tests.kernels.batches import Pages, sequences
 from tests.tiny import relative_errors
 
 TOKENS, HEADS, KV_HEADS, SIZE = 150, 6, 2, 40
@@ -20,19 +22,23 @@ def reference(q, k, v, window, sinks):
 
 @pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize(("window", "with_sinks"), [(2**40, False), (20, True), (70, False)])
-def test_attention_matches_float64_however_it_is_batched(new_tape, isa, window, with_sinks):
+def test_attention_matches_float64_however_it_is_batched(
+    new_tape, isa, window, with_sinks, monkeypatch
+):
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((TOKENS, n * SIZE), np.float32) for n in (6, 2, 2))
     sinks = rng.standard_normal(HEADS, np.float32) if with_sinks else None
 
     def run(cuts, threads):
-        tape, outputs = new_tape(isa, threads), []
-        keys, values = np.zeros((2, 3, KV_HEADS, PAGE, 64), np.uint16)
+        outputs, (keys, values) = [], (Pages(TOKENS, KV_HEADS, 64) for _ in range(2))
+        tape = new_tape(isa, threads)
         for start, stop in zip([0, *cuts], [*cuts, TOKENS], strict=True):
-            span = Span(np.array([start]), np.int32([2, 0, 1]), window)
-            write_kv(tape, k[start:stop], keys, span)
-            write_kv(tape, v[start:stop], values, span)
-            outputs.append(attend(tape, q[start:stop], HEADS, keys, values, SIZE, span, 0.3, sinks))
+            cached = keys.at(start, stop, window), values.at(start, stop, window)
+            with tape.counting(np.array([stop - start])):
+                write_kv(tape, k[start:stop], cached[0])
+                write_kv(tape, v[start:stop], cached[1])
+                rows = sequences(stop - start)
+                outputs.append(attend(tape, rows, q[start:stop], HEADS, *cached, SIZE, 0.3, sinks))
         tape.run()
         return np.concatenate(outputs)
 
@@ -40,6 +46,8 @@ def test_attention_matches_float64_however_it_is_batched(new_tape, isa, window, 
     assert relative_errors(whole, reference(q, k, v, window, sinks)).max() < 1e-5
     assert np.array_equal(whole, run([1, 63, 64, 65, 131], 1))
     assert np.array_equal(whole, run(range(1, TOKENS), 3))
+    monkeypatch.setattr(attention, "PRODUCTS_AT_ONCE", 1)  # as a long context is cut up
+    assert np.array_equal(whole, run([], 2))
 
 
 @pytest.mark.parametrize("isa", available_isas())

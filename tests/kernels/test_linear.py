@@ -98,3 +98,13 @@ def test_rounding_does_not_hide_a_non_finite_input(new_tape, type, bad):
     x[0, 77] = bad
     y = product(new_tape(), x, type, random_weights(np.random.default_rng(4), type, 16, 256))
     assert not np.isfinite(y).any()
+
+
+def test_one_recording_serves_any_number_of_rows_and_touches_no_others(new_tape):
+    (packed, x), tape = ragged_problem("Q4_K"), new_tape()
+    expected = product(new_tape(), x, "Q4_K", packed)
+    y = linear(tape, x, Matrix("Q4_K", x.shape[1], packed.view(np.uint8)))
+    for rows in (203, 0, 1, 3, 193):
+        y[:], tape.live[0] = np.nan, rows
+        tape.run()
+        assert np.array_equal(y[:rows], expected[:rows]) and np.isnan(y[rows:]).all()

@@ -5,14 +5,18 @@ import pytest
 
 from expertstream.kernels.convolution import convolve
 from expertstream.kernels.delta_rule import Forgetting, delta_rule, state_shape
+from tests.kernels.batches import carried
 
 
-def in_pieces(new_tape, record, tokens, cuts):
+def in_pieces(new_tape, record, state, tokens, cuts):
+    """Every other piece moves the state elsewhere, and must leave the old one as it was."""
     outputs = []
-    for piece in np.split(np.arange(tokens), cuts):
-        tape = new_tape()
-        out = record(tape, piece)
+    for number, piece in enumerate(np.split(np.arange(tokens), cuts)):
+        tape, old, was = new_tape(), state, state.copy()
+        state = np.full_like(old, np.nan) if number % 2 else old
+        out = record(tape, piece, carried(len(piece), old, state))
         tape.run()
+        assert state is old or np.array_equal(old, was)
         outputs.append(out.copy())
     return np.concatenate(outputs)
 
@@ -23,12 +27,12 @@ def test_convolution(new_tape, taps, dilation):
     x, weights = rng.standard_normal((20, 2100), "f4"), rng.standard_normal((taps, 2100), "f4")
     history = np.zeros((kept, 2100), "f4")
 
-    def record(tape, piece):
+    def record(tape, piece, history):
         return convolve(tape, x[piece], weights, dilation, history)
 
     padded = np.pad(x, ((kept, 0), (0, 0)))
     total = sum(weights[tap] * padded[tap * dilation :][:20] for tap in range(taps))
-    found = in_pieces(new_tape, record, 20, [1, 3, 15])
+    found = in_pieces(new_tape, record, history, 20, [1, 3, 15])
     np.testing.assert_allclose(found, total / (1 + np.exp(-total)), atol=1e-5)
 
 
@@ -41,9 +45,9 @@ def test_delta_rule(new_tape, size):
     forgetting = Forgetting(-rng.random(heads, "f4"), rng.standard_normal(heads, "f4"))
     state = np.zeros(state_shape(heads, size), "f4")
 
-    def record(tape, piece):
+    def record(tape, piece, state):
         rows = qkv[piece].reshape(len(piece), -1)
-        return delta_rule(tape, rows, alpha[piece], beta[piece], forgetting, 1e-6, state)
+        return delta_rule(tape, rows, alpha[piece], beta[piece], forgetting, 1e-6, size, state)
 
     unit = qkv / np.sqrt(np.sum(qkv.astype("f8") ** 2, -1, keepdims=True) + 1e-6)
     decay = np.exp(forgetting.slope * np.logaddexp(0, alpha + forgetting.bias))
@@ -54,5 +58,5 @@ def test_delta_rule(new_tape, size):
         surprise = qkv[t, 2 * key_heads + h] - k @ memory[h]
         memory[h] += np.outer(k, surprise / (1 + np.exp(-beta[t, h])))
         expected[t, h] = q @ memory[h] / np.sqrt(size)
-    found = in_pieces(new_tape, record, 12, [1, 8])
+    found = in_pieces(new_tape, record, state, 12, [1, 8])
     np.testing.assert_allclose(found, expected.reshape(12, -1), atol=1e-6)

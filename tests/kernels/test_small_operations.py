@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from expertstream.kernels.activation import ACTIVATIONS, gated
-from expertstream.kernels.rope import rotate, turns
+from expertstream.kernels.rope import rope_table, rotate
 from expertstream.kernels.rowwise import rms_norm
 from expertstream.kernels.top_k import Choice, choose
 
@@ -54,7 +54,7 @@ def test_rotation_is_a_complex_product(new_tape, side_by_side):
     turned = turned * 1.5 * np.exp(1j * np.arange(9000, 9005)[:, None, None] * frequencies)
     expected, tape = x.copy(), new_tape()
     expected[..., real], expected[..., imaginary] = turned.real, turned.imag
-    table = turns(tape, 5, np.array([9000]), frequencies, 1.5)
+    table = rope_table(tape, np.arange(9000, 9005), frequencies, 1.5)
     rotate(tape, x.reshape(5, -1), 2, table, side_by_side, skip=2)
     tape.run()
     np.testing.assert_allclose(x, expected, atol=1e-6)

@@ -1,18 +1,12 @@
 import numpy as np
 import pytest
 
-from expertstream.kernels.attention import PAGE, Span
+from expertstream.kernels.attention import PAGE
 from expertstream.kernels.block_index import pick_blocks
 from expertstream.kernels.sparse_attention import attend_to_blocks
+from tests.kernels.batches import Pages
 
-PAGES = np.array([3, 0, 4, 1, 2], np.int32)  # out of order, as after a prefix is reused
-POSITIONS = len(PAGES) * PAGE
-
-
-def paged(rows):
-    """From [position, head, value]."""
-    by_page = rows.reshape(len(PAGES), PAGE, *rows.shape[1:]).swapaxes(1, 2)
-    return np.ascontiguousarray(by_page[np.argsort(PAGES)]).view(np.uint16)
+POSITIONS = 5 * PAGE
 
 
 @pytest.mark.parametrize(("block", "most"), [(4, 20), (3, 1), (100, 2)])
@@ -22,9 +16,11 @@ def test_each_token_sees_its_best_blocks_and_the_unfinished_one(new_tape, block,
     index_keys = rng.integers(-2, 3, (POSITIONS, 1, 32)).astype("f2")
     index_q = rng.integers(-2, 3, (POSITIONS, 2, 32)).astype("f4")
     keys, values = rng.standard_normal((2, POSITIONS, 2, 32)).astype("f2")
-    q, span = rng.standard_normal((POSITIONS, 4 * 32), "f4"), Span(np.zeros(1, "i8"), PAGES, 2**40)
-    picks = pick_blocks(tape, index_q.reshape(-1, 64), 2, paged(index_keys), span, block, most)
-    found = attend_to_blocks(tape, q, 4, paged(keys), paged(values), span, 0.2, picks)
+    q = rng.standard_normal((POSITIONS, 4 * 32), "f4")
+    pages = [Pages(POSITIONS, *rows.shape[1:]).holding(rows) for rows in (index_keys, keys, values)]
+    cached = [each.at(0, POSITIONS) for each in pages]
+    picks = pick_blocks(tape, index_q.reshape(-1, 64), 2, cached[0], block, most)
+    found = attend_to_blocks(tape, q, 4, *cached[1:], 0.2, picks)
     tape.run()
 
     for t in range(POSITIONS):

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import expertstream
 from expertstream.moe import lookahead
 from expertstream.moe.lookahead import Lookahead
 
@@ -52,3 +53,12 @@ def test_guesses_wait_behind_demands_and_wrong_ranks_are_dropped(store):
         ahead.read_if_idle()
         ahead.judge(1, np.int32([0, 5, 9]))
     assert (store.read[0], store.read[-1]) == ([5, 6], [5])
+
+
+def test_an_expert_is_absent_if_any_of_its_slices_is(tiny_gguf):
+    with expertstream.open_experts(tiny_gguf, slots=12) as experts:
+        store = experts._runner.store
+        for slices in range(3):
+            assert store.is_absent(0, 5), slices
+            store.prefetch(0, np.int32([5]), 1)
+        assert not store.is_absent(0, 5)

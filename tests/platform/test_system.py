@@ -126,6 +126,6 @@ def test_memory_in_use_shows_here_and_not_in_a_childs_peak():
     with mmap.mmap(-1, size) as memory:
         memory[:: mmap.PAGESIZE] = b"x" * (size // mmap.PAGESIZE)
         assert system.resident_bytes() - before > 0.9 * size
-        code = "from expertstream import system; print(system.peak_resident_bytes())"
+        code = "from expertstream.platform import system; print(system.peak_resident_bytes())"
         assert 0 < int(subprocess.check_output([sys.executable, "-c", code])) < size
     assert system.peak_resident_bytes() > size

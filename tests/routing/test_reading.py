@@ -54,8 +54,8 @@ def test_a_trace_cut_at_any_byte_reads_up_to_its_last_whole_record(own):
 
 
 def test_a_later_version_is_refused(own):
-    with pytest.raises(TraceError, match="version 2"):
-        parse_trace(own[:8] + b"\2" + own[9:], "t")
+    with pytest.raises(TraceError, match="version 3"):
+        parse_trace(own[:8] + b"\3" + own[9:], "t")
 
 
 def test_recording_replaces_only_a_trace(tmp_path):

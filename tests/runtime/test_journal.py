@@ -86,7 +86,7 @@ def test_a_profile_warms_the_next_start_with_the_busiest_experts(tiny_gguf, tmp_
     with expertstream.load(tiny_gguf, slots=30, profile=path) as model:
         assert model.wait_until_warm()
         assert (model.stats.fills, model.stats.misses, model.stats.prefetches) == (30, 0, 0)
-        held = model._runtime.store.table.state.slot[:, :, 0] >= 0
+        held = model._runner.store.table.state.slot[:, :, 0] >= 0
         assert rates[held].min() >= rates[~held].max()
         converse(model)
     assert read_profile(path).tokens == 200
@@ -114,3 +114,12 @@ def test_another_models_profile_is_refused_and_left_alone(tiny_gguf, tmp_path):
     with pytest.raises(ProfileError, match=r"p.json belongs to another model, tiny.gguf"):
         expertstream.load(twin, profile=path)
     assert path.read_bytes() == before
+
+
+def test_an_expert_that_a_token_names_twice_is_asked_for_once(tmp_path):
+    tower = np.ones((4, 32, 32), np.float32)
+    with expertstream.open_experts({0: (tower,) * 3}, slots=9, trace=tmp_path / "t") as moe:
+        for ids in ([2, 2, 1], [1, 3, 1]):
+            moe(0, np.ones((1, 32)), [ids], [[1, 1, 1]])
+    assert (moe.stats.hits, moe.stats.misses) == (3, 9)
+    assert Replayer(read_trace(tmp_path / "t")).as_recorded().total == moe.stats

@@ -1,19 +1,18 @@
 import json
 import re
+import resource
 import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-import expertstream
 from expertstream.errors import BudgetError, SettingsError
-from expertstream.platform import system
-from expertstream.runtime import pressure
-from expertstream.runtime.plan import Needs, make_plan
+from expertstream.runtime.plan import Machine, Needs, make_plan
 from expertstream.settings import Settings, parse_size
+from expertstream.store.arena import arena_bytes
 from tests import tiny
+from tests.faults.helpers import python
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -35,26 +34,22 @@ NEEDS = Needs(
 )
 
 
-@pytest.fixture
-def machine(monkeypatch):
-    state = SimpleNamespace(available=10 * GIB - 100 * MIB, resident=100 * MIB, swapped=0)
-    monkeypatch.setattr(system, "available_memory", lambda: state.available)
-    monkeypatch.setattr(system, "resident_bytes", lambda: state.resident)
-    monkeypatch.setattr(system, "swapped_bytes", lambda: state.swapped)
-    return state
+MACHINE = Machine(resident=100 * MIB, available=10 * GIB - 100 * MIB)
 
 
-def test_the_default_budget(machine):
-    assert make_plan(NEEDS, Settings()).budget == 9 * GIB
-    assert make_plan(NEEDS, Settings(), promised=GIB).budget == 8 * GIB
-    machine.available = 2 * GIB - machine.resident
-    assert make_plan(NEEDS, Settings()).budget == 2 * GIB - 256 * MIB
+def plan_for(machine=MACHINE, **knobs):
+    return make_plan(NEEDS, Settings(**knobs), machine)
 
 
-def test_a_guest_takes_half_and_answers_only_for_what_it_adds(machine):
-    machine.available, machine.resident = 10 * GIB, 30 * GIB
-    guest = Needs(NEEDS.layers, 8, NEEDS.scratch_bytes)
-    plan = make_plan(guest, Settings(), host_bytes=30 * GIB)
+def test_the_default_budget():
+    assert plan_for().budget == 9 * GIB
+    assert plan_for(MACHINE._replace(promised=GIB)).budget == 8 * GIB
+    assert plan_for(Machine(100 * MIB, 2 * GIB - 100 * MIB)).budget == 2 * GIB - 256 * MIB
+
+
+def test_a_guest_takes_half():
+    guest = Needs(NEEDS.layers, 8, NEEDS.scratch_bytes, fixed_scratch=True)
+    plan = make_plan(guest, Settings(), Machine(0, 10 * GIB))
     assert plan.budget == 4.5 * GIB
     assert plan.layout.resident_bytes > 4 * GIB
 
@@ -70,57 +65,63 @@ def test_a_guest_takes_half_and_answers_only_for_what_it_adds(machine):
         ({"memory": 2 * GIB, "stream": False, "slots": 64}, "grouped"),
     ],
 )
-def test_the_path(machine, knobs, path):
-    assert make_plan(NEEDS, Settings(**knobs)).path == path
+def test_the_path(knobs, path):
+    assert plan_for(**knobs).path == path
 
 
 @pytest.mark.parametrize("gib", [1.5, 3, 6, 12])
-def test_slots_get_the_rest_and_small_slices_get_small_slots(machine, gib):
-    plan = make_plan(NEEDS, Settings(memory=int(gib * GIB)))
-    assert 0 <= plan.budget - plan.total_bytes < 8 * MIB
+def test_slots_get_the_rest_and_small_slices_get_small_slots(gib):
+    plan = plan_for(memory=int(gib * GIB))
+    assert 0 <= plan.shared_bytes - plan.held_bytes - arena_bytes(plan.layout) < 8 * MIB
     assert [pool.slot_bytes for pool in plan.layout.pools] == [884736, 1290240]
 
 
-def test_the_context_is_lowered_only_when_it_was_not_asked_for(machine):
-    lowered = make_plan(NEEDS, Settings(memory=3 * GIB))
-    assert lowered.context == 6400
-    assert "6400" in lowered.notices[0]
-    assert make_plan(NEEDS, Settings(memory=3 * GIB, context=12000)).context == 12000
-    assert make_plan(NEEDS, Settings(memory=12 * GIB)).context == 16384
-    assert make_plan(NEEDS, Settings(memory=12 * GIB, context=10**6)).context == 40960
+def test_the_context_takes_no_slots_until_it_is_used():
+    assert (
+        plan_for(memory=3 * GIB, context=16384).layout
+        == plan_for(memory=3 * GIB, context=256).layout
+    )
 
 
-def test_a_budget_too_small_names_one_that_works(machine):
+def test_the_default_context_is_the_models_own_or_the_most_that_fits():
+    assert (
+        plan_for(memory=12 * GIB).context
+        == plan_for(memory=12 * GIB, context=10**6).context
+        == 40960
+    )
+    most = plan_for(memory=3 * GIB).context
+    assert plan_for(memory=3 * GIB, context=most).context == most > 20_000
+    with pytest.raises(BudgetError, match="tokens of context"):
+        plan_for(memory=3 * GIB, context=most + 1024)
+    lowered = plan_for(memory=2 * GIB)
+    assert str(lowered.context) in lowered.notices[0]
+
+
+def test_a_model_that_fits_with_a_usual_context_is_not_streamed_for_a_longer_one():
+    plan = plan_for(memory=20 * GIB)
+    assert plan.path == "grouped" and 16384 < plan.context < 40960
+    assert plan_for(memory=20 * GIB, context=40960).path == "streamed"
+
+
+def test_what_the_host_reserves_comes_out_of_the_slots():
+    assert plan_for(memory=3 * GIB, reserve=GIB).layout == plan_for(memory=2 * GIB).layout
+
+
+def test_a_budget_too_small_names_one_that_works():
     with pytest.raises(BudgetError, match=r"800\.00 MiB for dense weights") as refusal:
-        make_plan(NEEDS, Settings(memory=512 * MIB))
+        plan_for(memory=512 * MIB)
     memory, context = re.search(r"MEMORY=(\w+) .*CONTEXT=(\d+)", str(refusal.value)).groups()
-    plan = make_plan(NEEDS, Settings(memory=parse_size(memory), context=int(context)))
+    plan = plan_for(memory=parse_size(memory), context=int(context))
     assert plan.mapped_bytes == 0
 
 
-def test_too_many_slots_and_too_small_ones_are_refused_at_open(machine):
+def test_too_many_slots_and_too_small_ones_are_refused_at_open():
     with pytest.raises(BudgetError, match="VT_MOE_EXPERT_STREAM_SLOTS to") as refusal:
-        make_plan(NEEDS, Settings(memory=3 * GIB, slots=5000))
+        plan_for(memory=3 * GIB, slots=5000)
     most = int(re.search(r"SLOTS to (\d+)", str(refusal.value))[1])
-    assert make_plan(NEEDS, Settings(memory=3 * GIB, slots=most)).layout.slots == most
+    assert plan_for(memory=3 * GIB, slots=most).layout.slots == most
     with pytest.raises(SettingsError, match=r"SLOT_BYTES.*1290240"):
-        make_plan(NEEDS, Settings(memory=3 * GIB, slot_bytes=MIB))
-
-
-@pytest.mark.parametrize("shortage", [{"available": 10 * MIB}, {"swapped": 100 * MIB}])
-def test_slots_are_given_back_when_memory_runs_short(
-    tiny_gguf, machine, monkeypatch, capsys, shortage
-):
-    monkeypatch.setattr(pressure, "SECONDS_BETWEEN_LOOKS", 0)
-    with expertstream.load(tiny_gguf, stream=True, context=64) as model:
-        expected, slots = model.sequence().feed([1, 2, 3, 4]), model.store_info["slots"]
-        assert slots == 144
-        vars(machine).update(shortage)
-        sequence = model.sequence()
-        logits = [sequence.feed([token]) for token in (1, 2, 3, 4)]
-        assert model.store_info["slots"] < slots / 2
-    assert np.array_equal(logits[-1], expected)
-    assert capsys.readouterr().err.count("memory is running short") == 1
+        plan_for(memory=3 * GIB, slot_bytes=MIB)
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +135,11 @@ def larger_than_its_budget(tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs VmHWM")
-@pytest.mark.parametrize("flags", [[], ["--slots", "5"], ["--io", "mmap"]], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--slots", "5"], ["--io", "mmap"], ["--sequences", "20", "--prefill", "25"]],
+    ids=str,
+)
 def test_the_whole_process_stays_within_its_budget(larger_than_its_budget, tmp_path, flags):
     tokens = tmp_path / "tokens"
     tokens.write_text(" ".join(str(n * 7 % 256) for n in range(700)))
@@ -144,3 +149,15 @@ def test_the_whole_process_stays_within_its_budget(larger_than_its_budget, tmp_p
     assert result["path"] == "streamed"
     assert result["store"]["evictions"]
     assert result["peak_rss_bytes"] <= 280 * MIB
+
+
+def test_planning_needs_few_addresses(tiny_gguf):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (4 * GIB, 4 * GIB))
+
+    code = """
+        import sys, expertstream
+        expertstream.load(sys.argv[1], stream=True).sequence().feed([1] * 99)
+    """
+    result = python(code, tiny_gguf, preexec_fn=limit)
+    assert result.returncode == 0, result.stderr

@@ -31,7 +31,7 @@ def test_a_resize_at_every_step_changes_no_logit(tiny_gguf, grouped, policy, lay
     with expertstream.load(tiny_gguf, policy=policy, lookahead=True, **layout) as model:
         assert logits(model, sizes).tobytes() == grouped.tobytes()
         assert model.stats.hits
-        model._runtime.store.table.check()
+        model._runner.store.table.check()
 
 
 def test_memory_goes_back_to_the_system_and_the_budget_holds():

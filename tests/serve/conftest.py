@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 
-import numpy as np
 import openai
 import pytest
 
@@ -17,6 +16,7 @@ from expertstream.serve.app import App
 from expertstream.serve.limits import Limits
 from expertstream.serve.server import Server
 from expertstream.text import ChatTemplate
+from tests.parrot import Scripted
 
 # In Qwen's style, for the tiny model's vocabulary of bytes.
 TEMPLATE = (
@@ -62,8 +62,8 @@ class Endpoint:
         raise AssertionError(stats)
 
 
-class Script:
-    """Stands in for the model's logits, so that it says what a test wants."""
+class Script(Scripted):
+    """Stands in for the model's passes, so that it says what a test wants."""
 
     def __init__(self, model):
         self._model = model
@@ -73,19 +73,15 @@ class Script:
         self.go.set()
         self.error, self.error_after = None, 0
 
-    def logits(self, before, new, progress=None):
-        if not before:
-            self.prompts.append(self._model.tokenizer.decode(new, special=True))
-            self._tokens, self._count = self._model.tokenize(self.reply + "<|endoftext|>"), 0
-            progress(0, len(new))
-            while not self.go.wait(0.005):
-                progress(1, len(new))
-        if self.error and self._count >= self.error_after:
-            raise self.error
-        row = np.zeros(self._model.vocabulary_size, np.float32)
-        row[self._tokens[self._count]] = 100
-        self._count += 1
-        return row
+    def reply_to(self, prompt):
+        self.prompts.append(self._model.tokenizer.decode(prompt, special=True))
+        tokens = self._model.tokenize(self.reply + "<|endoftext|>")
+        return [*tokens[: self.error_after], self.error] if self.error else tokens
+
+    def advance(self, report, pausing):
+        while not self.go.wait(0.005):
+            report(0.3)
+        return True
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +94,8 @@ def model(tiny_gguf):
 @pytest.fixture
 def script(model, monkeypatch):
     script = Script(model)
-    monkeypatch.setattr(model._engine, "logits", script.logits)
-    monkeypatch.setattr(model._engine, "end_answer", lambda tokens: None)
+    for name in ("new_state", "admits", "start"):
+        monkeypatch.setattr(model._engine, name, getattr(script, name))
     return script
 
 
@@ -117,7 +113,7 @@ def _serving(model, key=None, **limits):
             yield endpoint
         finally:
             endpoint.client.close()
-            app.worker.interrupt()
+            app.exchanges.interrupt()
             endpoint.server.should_exit = True
             thread.join()
 

@@ -5,15 +5,15 @@ import socket
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from expertstream.serve.failures import ApiError
-from expertstream.serve.job import Delta, Job
+from expertstream.serve.exchange import Exchange
 from expertstream.serve.limits import MOST_UNSENT
+from expertstream.serve.prepare import prepare_completion
 from expertstream.settings import resolve, variable
+from tests.faults.helpers import held_up
 
 PATH, GO = "/v1/completions", {"prompt": "Go on"}
 
@@ -23,7 +23,7 @@ def text_of(connection):
 
 
 def test_the_queue_is_bounded_and_a_client_that_leaves_gives_up_its_place(serve, script):
-    served, script.reply = serve(queue=1), "ok"
+    served, script.reply = serve(queue=1, running=1), "ok"
     script.go.clear()
     first = served.start(PATH, {"prompt": "first"})
     served.stats_when(lambda stats: stats["running"])
@@ -43,7 +43,7 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_gives_up_its_place(serve,
 
 
 def test_a_client_may_leave_while_its_prompt_is_prepared(serve, script, model, monkeypatch):
-    served, begun, go = serve(queue=0), threading.Event(), threading.Event()
+    served, begun, go = serve(queue=0, running=1), threading.Event(), threading.Event()
     with monkeypatch.context() as patch:
         patch.setattr(model, "tokenize", lambda text: begun.set() or (go.wait() and [1]))
         connection = served.start(PATH, GO)
@@ -75,17 +75,42 @@ def test_keep_alives_tell_of_progress(serve, script):
     assert response.read().endswith(b'"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n')
 
 
-def test_a_stream_that_is_not_read_does_not_pile_up():
-    async def fill():
-        job = Job(SimpleNamespace(stream=True, reply=None), patience=0)
-        for _ in range(MOST_UNSENT):
-            job.put(Delta([]))
-        with pytest.raises(ApiError, match="stopped reading"):
-            job.put(Delta([]))
-        assert len((await job.take())[0]) == MOST_UNSENT
-        job.put(Delta([]))
+def test_a_stream_that_is_not_read_does_not_pile_up_and_holds_up_no_other(model, script):
+    async def until(condition):
+        while not condition():
+            await asyncio.sleep(0.005)
 
+    async def fill():
+        exchange = Exchange(model, prepare_completion(model, b'{"prompt": "Go", "stream": true}'))
+        exchange.start(lambda _: None)
+        await until(lambda: len(exchange.request.deltas) >= MOST_UNSENT)
+        assert model.generate("Go").text == script.reply
+        assert len((await exchange.take())[0]) == MOST_UNSENT
+        await until(lambda: exchange.done)
+        assert len((await exchange.take())[0]) == 11
+
+    script.reply = "a" * (MOST_UNSENT + 10)
     asyncio.run(fill())
+
+
+def test_clients_share_passes_and_get_what_each_would_alone(serve, model):
+    served, options = serve(), {"max_tokens": 60, "seed": 1, "logit_bias": {"257": -100}}
+    bodies = [{"prompt": f"Essay {n}", **options} for n in range(8)]
+    before = model._runner.meter.passes
+    alone = [text_of(served.start(PATH, body)) for body in bodies]
+    assert model._runner.meter.passes - before == 8 * 60
+    with held_up(model):
+        connections = [served.start(PATH, body) for body in bodies]
+        served.stats_when(lambda stats: stats["waiting"] == 8)
+        before = model._runner.meter.passes
+    assert [text_of(connection) for connection in connections] == alone
+    assert model._runner.meter.passes - before < 4 * 60
+
+
+def test_health_fails_once_the_model_has_stopped(serve, model, monkeypatch):
+    served = serve()
+    monkeypatch.setattr(model._client._thread, "is_alive", lambda: False)
+    assert served.call("/health")[0] == 503
 
 
 @pytest.mark.parametrize("finishes", [True, False])

@@ -3,28 +3,9 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from tests.models.samples import all_samples
-
 
 class CancelledError(Exception):
     pass
-
-
-@pytest.fixture(scope="session")
-def sample_gguf(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("samples")
-
-    def path(name):
-        file = folder / f"{name}.gguf"
-        return file if file.exists() else all_samples()[name]().write(file)
-
-    return path
-
-
-@pytest.fixture(scope="session")
-def words():
-    """Tokens that differ from the first on for each seed."""
-    return lambda seed, count: [seed, *np.random.RandomState(seed).randint(0, 256, count - 1)]
 
 
 @pytest.fixture(scope="session")

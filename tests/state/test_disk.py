@@ -1,11 +1,13 @@
 import errno
 import os
 import shutil
+import threading
 
 import pytest
 
 import expertstream
 from expertstream.errors import SettingsError
+from tests.faults.helpers import forget, python
 from tests.models.samples import all_samples
 
 
@@ -100,3 +102,47 @@ def test_a_full_disk_warns_and_leaves_no_file(restart, words, tmp_path, monkeypa
     assert restart(words(1, 70)).finish_reason == "length"
     assert "No space left" in capsys.readouterr().err
     assert files(tmp_path) == []
+
+
+def test_a_slow_disk_delays_no_answer(sample_gguf, ask, words, tmp_path, restart, monkeypatch):
+    go, fsync = threading.Event(), os.fsync
+    with expertstream.load(sample_gguf("qwen35moe"), context=512, prefix_dir=tmp_path) as model:
+        monkeypatch.setattr(os, "fsync", lambda descriptor: go.wait() and fsync(descriptor))
+        try:
+            answers = [ask(model, words(seed, 150)) for seed in (1, 2, 3)]
+            assert not [file for file in files(tmp_path) if file.suffix != ".tmp"]
+        finally:
+            go.set()
+    for answer in answers:
+        again = restart(answer.prompt_tokens, "qwen35moe")
+        assert (again.usage.cached_tokens, again.seen) == (142, answer.seen)
+
+
+def test_pages_that_are_needed_before_they_are_written_leave_no_file(
+    sample_gguf, ask, words, tmp_path, monkeypatch
+):
+    writing, go = threading.Event(), threading.Event()
+    with expertstream.load(sample_gguf("qwen3moe"), prefix_dir=tmp_path) as model:
+        monkeypatch.setattr(os, "fsync", lambda descriptor: writing.set() or go.wait())
+        ask(model, words(1, 150))
+        writing.wait()
+        forget(model)
+        go.set()
+    assert files(tmp_path) == []
+
+
+def test_saving_goes_on_after_the_folder_is_deleted(sample_gguf, ask, words, tmp_path):
+    with expertstream.load(sample_gguf("qwen3moe"), prefix_dir=tmp_path) as model:
+        shutil.rmtree(tmp_path / "prefixes")
+        ask(model, words(1, 100))
+    assert len(files(tmp_path)) == 2
+
+
+def test_a_program_that_never_closes_its_model_still_saves(sample_gguf, tmp_path):
+    code = """
+        import sys, expertstream
+        model = expertstream.load(sys.argv[1], prefix_dir=sys.argv[2])
+        list(model.generate([1] * 100, max_tokens=2))
+    """
+    assert python(code, sample_gguf("qwen3moe"), tmp_path).returncode == 0
+    assert len(files(tmp_path)) == 2

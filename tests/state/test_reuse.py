@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 import expertstream
 from expertstream.errors import InputError, ReadError
-from expertstream.state.pages import PageTree
+from expertstream.runtime.forward import NativeForward
+from tests.faults.helpers import forget, held_up
 from tests.models.samples import all_samples
 
 KINDS = ["qwen3moe", "gpt_oss", "qwen35moe"]  # pages alone; with windows; with recurrent state
@@ -26,7 +27,7 @@ TURNS = st.lists(
 
 
 def afresh(model, tokens):
-    model._engine._prefixes._forget()
+    forget(model)
     return model.sequence().feed(tokens)
 
 
@@ -64,7 +65,7 @@ def test_reuse_changes_no_bit(sample_gguf, ask, words, tmp_path, name, snapshots
         @settings(max_examples=8, deadline=None, suppress_health_check=list(HealthCheck))
         @given(TURNS)
         def check(turns):
-            model._engine._prefixes._forget()
+            forget(model)
             play(model, reference, turns, ask, words)
 
         check()
@@ -121,43 +122,35 @@ def test_a_progress_function_cannot_use_the_model(model):
         model.sequence().feed([1, 2], lambda done, total: model.sequence().feed([3]))
 
 
-def test_an_interrupt_in_the_bookkeeping_costs_only_the_reuse(model, words, monkeypatch):
-    tokens = words(1, 100)
-    expected = model.sequence().feed(tokens)
-
-    def interrupt(self, first, tokens):
-        self._free.clear()
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PageTree, "commit", interrupt)
-        model.sequence().feed(words(2, 10))
-    model.sequence().feed(words(3, 512))
-    assert np.array_equal(model.sequence().feed(tokens), expected)
-
-
 def test_a_pass_over_bad_weights_spoils_no_shared_page(model, words, monkeypatch):
-    tokens, engine = words(1, 40), model._engine
+    tokens = words(1, 40)
     expected = afresh(model, [*tokens, 5, 6])
 
-    def spoil(batch, start, *_):
-        for entries in engine.cache.paged:
-            entries.array[engine.cache.pages[0], :, start : start + len(batch)] = 0
+    def spoil(forward, report, pausing):
+        state, start = forward._rows[0].state, len(forward._rows[0].state.tokens)
+        for entries in model._engine.layout.paged:
+            entries.within(state.pages[0].block.bytes)[:, start:40] = 0
         raise ReadError("the disk gave zeros")
 
     with monkeypatch.context() as patch, pytest.raises(ReadError):
-        patch.setattr(engine, "_run", spoil)
+        patch.setattr(NativeForward, "advance", spoil)
         model.sequence().feed(tokens)
     assert np.array_equal(model.sequence().feed([*tokens, 5, 6]), expected)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_snapshots_are_in_the_plan(sample_gguf, name):
-    def planned(snapshots):
-        with expertstream.load(sample_gguf(name), context=128, snapshots=snapshots) as model:
-            taken = model._engine._prefixes._snapshots._region.nbytes
-            return model._runtime.plan.cache_bytes, taken
+def test_requests_that_arrive_together_compute_a_common_start_once(model, words):
+    prompts = [words(1, 200) + words(seed, 20) for seed in range(2, 8)]
+    with held_up(model):
+        answers = model.generate_many(prompts, max_tokens=2)
+        answers._top_up()
+    assert [answer.usage.cached_tokens for answer in answers] == [0, *[200] * 5]
 
-    (without, nothing), (with_many, taken) = planned(0), planned(200)
-    assert with_many - without >= taken - nothing
-    assert (with_many > without) == (name != "qwen3moe")
+
+def test_a_window_can_go_back_into_the_last_answer(sample_gguf, ask, words):
+    with expertstream.load(sample_gguf("gpt_oss"), threads=1) as model:
+        first = ask(model, words(1, 100), max_tokens=200)
+        prompt = first.prompt_tokens + first.tokens[:120] + [256] * 9
+        second = ask(model, prompt)
+        assert second.usage.cached_tokens == 220
+        forget(model)
+        assert ask(model, prompt).seen == second.seen

@@ -265,3 +265,35 @@ class TableMachine(RuleBasedStateMachine):
 
 TestTableMachine = TableMachine.TestCase
 TestTableMachine.settings = settings(max_examples=60, stateful_step_count=40, deadline=None)
+
+
+@pytest.mark.parametrize("policy", sorted(set(POLICY_NAMES) - {"random"}))
+def test_rows_of_different_sequences_are_at_one_time(policy):
+    """So the order of a pass's sequences cannot matter, and many rows make nothing older."""
+
+    def worth(rows, runs):
+        table = Table(uniform_layout(8, ((1,),), 8, 1), PolicyOptions(policy))
+        table.observe(0, np.int32([[7]]))
+        table.observe(0, np.int32(rows)[:, None], runs=runs)
+        return table.ranking.worth[0].tolist()
+
+    assert worth([0, 1, 2, 3], [1, 2, 1]) == worth([3, 1, 2, 0], [1, 2, 1])
+    assert worth([0] * 50, [1] * 50) == worth([0], [1])
+
+
+def test_lending_evicts_the_last_slots_and_moves_nothing():
+    table = Table(uniform_layout(8, ((1,),), 6, 1))
+    step = table.acquire(0, np.arange(6, dtype=np.int32))
+    slots, smaller = step.slots[:, 0].tolist(), uniform_layout(8, ((1,),), 4, 1)
+    table.release(step)
+    for slot in slots[1:5]:
+        table.filled(slot)
+    assert table.reading_beyond(smaller)
+    table.filled(slots[5])
+    assert table.loading and not table.reading_beyond(smaller)
+    table.lend(smaller)
+    assert table.state.slot[0, :, 0].tolist() == [*slots[:4], -1, -1, -1, -1]
+    table.check()
+    table.lend(uniform_layout(8, ((1,),), 8, 1))
+    assert table.state.free_count.tolist() == [4]
+    table.check()

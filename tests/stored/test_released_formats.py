@@ -43,6 +43,9 @@ def test_a_profile_warms_the_store(load, tmp_path):
     with load(slots=12, profile=shutil.copy(STORED / "model.profile", tmp_path)) as model:
         model.wait_until_warm()
         assert model.stats.fills > 0
+        model.sequence().feed(PROMPT)
+    assert read_profile(tmp_path / "model.profile").version == 2
+    load(slots=12, profile=tmp_path / "model.profile").close()
 
 
 def test_prefixes_are_reused_whole(load, tmp_path):
