@@ -22,6 +22,7 @@ class Admission:
         self._backend = backend
         self.requests: dict[Request, None] = {}  # in order of arrival
         self._most = backend.parallel  # lowered while memory has proved too short for more
+        self._freed = False
 
     def admit(self, ready: list[Request], paused: Collection[Request]) -> list[Request]:
         """Of these, in order of arrival, the ones that have a state or can get one."""
@@ -131,6 +132,7 @@ class Admission:
         """What the cache does not keep of its tokens will be computed again."""
         state, request.state = request.state, None
         if state:
+            self._freed = True
             state.free(to_disk)
 
     def end(self, request: Request, error: BaseException | None = None) -> None:
@@ -141,8 +143,11 @@ class Admission:
         finally:
             request.end(error)
 
-    def tidy(self, paused: Collection[Request]) -> None:
-        """End the requests that are over, and let go of those that nobody has asked about."""
+    def tidy(self, paused: Collection[Request]) -> bool:
+        """End the requests that are over, and let go of those that nobody has asked about.
+
+        Returns whether any memory may have come free since the last call.
+        """
         resting, stale = [], time.monotonic() - RESTING_SECONDS
         for request in [request for request in self.requests if request not in paused]:
             if request.finished or request.cancelled or request.ended:
@@ -153,3 +158,5 @@ class Admission:
             if not request.state or request.served_at < stale or number >= MOST_RESTING:
                 self.preempt(request)
                 del self.requests[request]  # its caller submits it again when it wants more
+        freed, self._freed = self._freed, False
+        return freed

@@ -161,8 +161,8 @@ class Scheduler:
             wait = False
 
     def _tidy(self) -> None:
-        self._admission.tidy(self._paused)
-        self._backend.tidy()
+        if self._admission.tidy(self._paused) or not any(r.wanted for r in self._requests):
+            self._backend.tidy()
         while self._errands:
             self._errands.pop(0)()
             self._receive(wait=False)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -105,7 +104,8 @@ class Turn:
         parts = apportion(self.spent, [len(r.tokens) for r in self.members.values()], self._asked)
         for request, part, tokens in zip(self.members, parts, charged, strict=True):
             in_prompt, position = self._before[request]
+            spent = part.seconds, part.disk_wait, part.counters
             if in_prompt:
-                request.prompt_usage += replace(part, tokens=tokens)
+                request.prompt_usage += PhaseUsage(tokens, *spent)
             else:  # tokens that are computed again were counted the first time
-                request.decode_usage += replace(part, tokens=request.position - position)
+                request.decode_usage += PhaseUsage(request.position - position, *spent)

@@ -30,14 +30,6 @@ class Batch(NamedTuple):
     outputs: I64x1  # the rows that want logits, in rising order
     guessing: I64x1  # one number: the rows for which to guess each layer's experts early
 
-    @classmethod
-    def of_size(cls, rows: int) -> "Batch":
-        def zeros(*lengths: int) -> list[I64x1]:
-            return [np.zeros(length, np.int64) for length in lengths]
-
-        sequences = Sequences(*zeros(1, *[rows] * 4))
-        return cls._make([*zeros(1, *[rows] * 4), sequences, *zeros(1, rows, 1)])
-
 
 class Carried(NamedTuple):
     """One block's float32 part of each sequence's recurrent state."""

@@ -1,6 +1,6 @@
 """A forward pass as model code sees it: a tape, and the batch that it will run on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -9,19 +9,19 @@ import numpy as np
 from expertstream.compute.jit import F32x2
 from expertstream.compute.tape import Processor, Tape
 from expertstream.kernels.attention import NO_WINDOW, Cached
-from expertstream.kernels.batch import Batch, Carried
+from expertstream.kernels.batch import Batch, Carried, Sequences
 from expertstream.kernels.by_head import copy
 from expertstream.kernels.rowwise import gather, note_non_finite
 from expertstream.moe.path import ExpertPath
 from expertstream.platform.memory import Region
 from expertstream.state.layout import Entries, Recurrent
 
-ALL_FINITE = 2**62
+_ALL_FINITE = 2**62
 T = TypeVar("T")
 
 
 class Pass(Tape):
-    """Recorded once for up to `size` rows. The caller fills `batch`, and runs it."""
+    """Recorded once for up to `size` rows. The caller `load`s a batch, and runs it."""
 
     def __init__(
         self,
@@ -33,13 +33,41 @@ class Pass(Tape):
     ) -> None:
         """After a `tentative` pass, recurrent state can be had for fewer rows than ran."""
         super().__init__(processor, scratch)
-        self.size, self.path, self.batch = size, path, Batch.of_size(size)
+        self.size, self.path = size, path
+        # The batch's arrays lie together, since few large writes cost less than many small ones.
+        self._counts, self._columns = np.zeros(4, np.int64), np.zeros((9, size), np.int64)
+        rows, sequences, outputs, guessing = self._counts[:, None]
+        by_row, by_sequence = self._columns[:4], Sequences(sequences, *self._columns[4:8])
+        self.batch = Batch._make([rows, *by_row, by_sequence, outputs, self._columns[8], guessing])
         self.live = self.batch.live
         self.rope_tables: dict[object, np.ndarray] = {}  # for each rotary embedding
         self.breaks: list[int] = []  # ops before which no slot is pinned, so others may run
         # The first layer in which each row, and each row that wants logits, was not finite.
-        self.faults = np.full((2, size), ALL_FINITE)
+        self._faults = np.full((2, size), _ALL_FINITE)
         self._replays: list[Callable[[], object]] | None = [] if tentative else None
+
+    def load(
+        self,
+        rows: Sequence[tuple[int, ...]],
+        sequences: Sequence[tuple[int, ...]],
+        outputs: list[int],
+    ) -> None:
+        """Set the batch. The tuples have the fields of `Batch` and `Sequences` that are lists."""
+        self.begin(len(rows), len(sequences), len(outputs))
+        self._columns.T[: len(rows), :4] = rows
+        self._columns.T[: len(sequences), 4:8] = sequences
+        self._columns[8, : len(outputs)] = outputs
+
+    def begin(self, rows: int, sequences: int = 0, outputs: int = 0) -> None:
+        self._counts[:] = rows, sequences, outputs, 0
+        self._faults.fill(_ALL_FINITE)
+
+    def first_fault(self, rows: range, outputs: range = range(0)) -> int | None:
+        """The first layer in which one of these was not finite."""
+        layers = [
+            self._faults.item(kind, n) for kind, some in enumerate((rows, outputs)) for n in some
+        ]
+        return min(layers) if min(layers) < _ALL_FINITE else None
 
     def cached(self, entries: Entries) -> Cached:
         tables = self.batch.window_tables if entries.window else self.batch.page_tables
@@ -71,4 +99,4 @@ class Pass(Tape):
         gather(self, x, self.batch.outputs)
 
     def check_finite(self, x: F32x2, layer: int) -> None:
-        note_non_finite(self, x, layer, self.faults[int(self.live is not self.batch.live)])
+        note_non_finite(self, x, layer, self._faults[int(self.live is not self.batch.live)])

@@ -1,5 +1,6 @@
 """One pass of our own engine: its rows go into a tape's batch, and its logits come out."""
 
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
@@ -7,9 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from expertstream.checkpoint import Checkpoint
-from expertstream.models.forward import ALL_FINITE
 from expertstream.moe.path import Segment
-from expertstream.platform.memory import address_of
 from expertstream.runtime.backend import Report, Rows, not_finite
 from expertstream.runtime.recordings import Recording
 from expertstream.runtime.runner import Runner
@@ -39,22 +38,14 @@ class NativeForward:
         self._fill()
 
     def _fill(self) -> None:
-        batch, sequences = self._body.tape.batch, self._body.tape.batch.sequences
-        batch.live[0], batch.live_outputs[0] = self._first_row[-1], self._first_output[-1]
-        sequences.live[0] = len(self._rows)
-        self._body.tape.faults.fill(ALL_FINITE)
-        for number, (state, tokens, outputs, *_) in enumerate(self._rows):
-            first, stop = self._first_row[number : number + 2]
-            own, start, tables = slice(first, stop), len(state.tokens), address_of(state.tables)
-            batch.tokens[own], batch.positions[own] = tokens, range(start, start + len(tokens))
-            batch.page_tables[own] = tables
-            batch.window_tables[own] = tables + state.tables.strides[0]
-            batch.outputs[self._first_output[number] :][:outputs] = range(stop - outputs, stop)
-            sequences.first[number], sequences.rows[number] = first, len(tokens)
-            if state.target:
-                sequences.source[number] = state.now.slot.address
-                sequences.target[number] = state.target.address
-            state.begin()
+        rows: list[tuple[int, ...]] = []
+        sequences, outputs = [], list[int]()
+        for state, tokens, wanted, *_ in self._rows:
+            sequences.append((len(rows), len(tokens), *state.begin()))
+            tables = state.table_addresses
+            rows += [(token, n, *tables) for n, token in enumerate(tokens, len(state.tokens))]
+            outputs += range(len(rows) - wanted, len(rows))
+        self._body.tape.load(rows, sequences, outputs)
 
     def advance(self, report: Report | None, pausing: bool) -> bool:
         tape, first, stop = self._body.tape, self._next_op, self._body.forward.stop
@@ -75,35 +66,37 @@ class NativeForward:
         return self._runner.path.shares()
 
     def logits(self, sequence: int) -> Iterator[np.ndarray]:
-        rows = slice(*self._first_row[sequence : sequence + 2])
+        rows = range(*self._first_row[sequence : sequence + 2])
         outputs = range(*self._first_output[sequence : sequence + 2])
-        faults = self._body.tape.faults
-        layer = min(faults[0, rows].tolist() + faults[1, outputs.start : outputs.stop].tolist())
-        if layer != ALL_FINITE:
+        if (layer := self._body.tape.first_fault(rows, outputs)) is not None:
             raise not_finite(self._checkpoint, f", first in layer {layer}")
         for output in outputs:
             if not self._head or output not in self._in_head:
                 self._head = self._run_head(output)
-            if self._head.tape.faults[0, output - self._in_head.start] != ALL_FINITE:
+            row = output - self._in_head.start
+            if self._head.tape.first_fault(range(row, row + 1)) is not None:
                 raise not_finite(self._checkpoint, ", first in the output layer")
-            yield self._head.logits[output - self._in_head.start]
+            yield self._head.logits[row]
 
     def _run_head(self, first: int) -> Recording:
         head = self._head or self._take_head(self._first_output[-1] - first)
         self._in_head = range(first, min(first + len(head.x), self._first_output[-1]))
         head.x[: len(self._in_head)] = self._body.x[first : self._in_head.stop]
-        head.tape.batch.live[0] = len(self._in_head)
-        head.tape.faults.fill(ALL_FINITE)
-        with self._runner.meter.busy():
-            head.tape.run()
+        head.tape.begin(len(self._in_head))
+        self._run_dense(head, head.forward)
         return head
+
+    def _run_dense(self, recording: Recording, ops: range) -> None:
+        """Ops that read no expert, and so need none of the runner's care."""
+        start = time.perf_counter_ns()
+        recording.tape.run(ops=ops)
+        self._runner.meter.busy_ns += time.perf_counter_ns() - start
 
     def finish(self, kept: Sequence[int]) -> None:
         again = [n if n < len(r.tokens) else 0 for r, n in zip(self._rows, kept, strict=True)]
         if any(again) and self._body.replay:
             self._body.tape.batch.sequences.rows[: len(again)] = again
-            with self._runner.meter.busy():
-                self._body.tape.run(ops=self._body.replay)
+            self._run_dense(self._body, self._body.replay)
         for recording in filter(None, (self._body, self._head)):
             recording.busy = False
         for rows, count in zip(self._rows, kept, strict=True):

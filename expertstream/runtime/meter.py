@@ -1,15 +1,13 @@
 """What the model has done, and each request's part in it."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from expertstream.compute.tape import DENSE, EXPERTS, Processor
-from expertstream.store.counters import Counters
+from expertstream.store.counters import NOTHING, Counters
 from expertstream.store.store import Store
 
 
@@ -20,7 +18,7 @@ class PhaseUsage:
     tokens: int = 0  # computed, and so not the cached ones
     seconds: float = 0.0
     disk_wait: float = 0.0  # of those seconds
-    counters: Counters = field(default_factory=Counters)
+    counters: Counters = NOTHING
 
     @property
     def tokens_per_second(self) -> float:
@@ -55,7 +53,7 @@ class Meter:
 
     @property
     def stats(self) -> Counters:
-        return self.store.table.counters if self.store else _NOTHING
+        return self.store.table.counters if self.store else NOTHING
 
     @property
     def store_info(self) -> dict[str, int] | None:
@@ -75,12 +73,6 @@ class Meter:
         spent["overhead"] = self.busy_ns - sum(spent.values())
         return {name: nanoseconds / 1e9 for name, nanoseconds in spent.items()}
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        start = time.perf_counter_ns()
-        yield
-        self.busy_ns += time.perf_counter_ns() - start
-
     def read(self) -> Reading:
         return Reading(time.perf_counter(), self.store.waited_ns if self.store else 0, self.stats)
 
@@ -88,9 +80,6 @@ class Meter:
         now = self.read()
         waited = (now.waited_ns - before.waited_ns) / 1e9
         return PhaseUsage(0, now.clock - before.clock, waited, now.stats - before.stats)
-
-
-_NOTHING = Counters()
 
 
 def apportion(spent: PhaseUsage, rows: list[int], asked: np.ndarray) -> list[PhaseUsage]:

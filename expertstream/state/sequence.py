@@ -3,6 +3,7 @@
 import numpy as np
 
 from expertstream.kernels.attention import PAGE
+from expertstream.platform.memory import address_of
 from expertstream.state.blocks import Block
 from expertstream.state.cache import WINDOW_SLACK, Cache
 from expertstream.state.layout import pages_for, window_pages
@@ -19,7 +20,7 @@ class SequenceState:
         self.pages: list[Page] = []
         self.now = Snapshot([])  # its tokens so far, with their window and recurrent state
         self.target: Block | None = None  # where the pass leaves the recurrent state
-        self.tables = np.zeros((2, 8), np.int64)  # addresses: of pages, and of the window's
+        self._set_tables(np.zeros((2, 8), np.int64))
         self.marks: set[int] = set()  # positions at which snapshots are due
         self._reserved: list[int] = []
         self._claimed: Page | None = None
@@ -121,17 +122,24 @@ class SequenceState:
             self.target = cache.take(cache.slots)
         return self.target is not None
 
-    def begin(self) -> None:
-        """The pass starts. A state that it writes in place stands for no position until it ends."""
-        if self.target and self.target is self.now.slot:
+    def begin(self) -> tuple[int, int]:
+        """The pass starts. Returns the addresses of the recurrent state before it and after it."""
+        if not (self.target and self.now.slot):
+            return 0, 0
+        if self.target is self.now.slot:  # so until the pass ends, it stands for no position
             self._cache.withdraw(self.now)
             self._spoilt = True
+        return self.now.slot.address, self.target.address
+
+    def _set_tables(self, tables: np.ndarray) -> None:
+        """A row for the addresses of its pages, and one for those of the window's."""
+        self._tables, self.table_addresses = tables, (address_of(tables[0]), address_of(tables[1]))
 
     def _list(self, table: int, blocks: dict[int, Block]) -> None:
-        if (length := max(blocks, default=0) + 1) > self.tables.shape[1]:
-            self.tables = np.pad(self.tables, ((0, 0), (0, length)))
+        if (length := max(blocks, default=0) + 1) > self._tables.shape[1]:
+            self._set_tables(np.pad(self._tables, ((0, 0), (0, length))))
         for number, block in blocks.items():
-            self.tables[table, number] = block.address
+            self._tables[table, number] = block.address
 
     def commit(self, rows: int) -> None:
         """Keep the first so many of the reserved rows. Fewer than ran is a rollback."""
@@ -144,8 +152,8 @@ class SequenceState:
         for number in range(start // PAGE, len(self.pages) if rows else 0):
             parent, page = self.pages[number - 1] if number else None, self.pages[number]
             whole = tokens[number * PAGE : (number + 1) * PAGE]
-            self.pages[number] = page = self._cache.tree.commit(parent, page, whole)
-            self.tables[0, number] = page.block.address
+            if (twin := self._cache.tree.commit(parent, page, whole)) is not page:
+                self.pages[number], self._tables[0, number] = twin, twin.block.address
         if self.target and self.now.slot:
             if rows:
                 self.target, self.now.slot = self.now.slot, self.target

@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass
 
-__all__ = ["Counters"]
+__all__ = ["NOTHING", "Counters"]
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,13 @@ class Counters:
     prefetch_wasted: int = 0
 
     def __add__(self, other: "Counters") -> "Counters":
+        if other is NOTHING:  # as for every token of a grouped model
+            return self
         return Counters(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "Counters") -> "Counters":
+        if other is NOTHING:
+            return self
         return Counters(*map(operator.sub, vars(self).values(), vars(other).values()))
 
     @property
@@ -39,3 +43,6 @@ class Counters:
             f"evictions={self.evictions} fills={self.fills} bytes={self.bytes} "
             f"exhausted={self.exhausted}"
         )
+
+
+NOTHING = Counters()
