@@ -31,6 +31,7 @@ class FormatRoutines(NamedTuple):
 
 
 class SharedRoutines(NamedTuple):
+    score_page: int
     softmax_page: int
     add_values: int
     to_halves: int

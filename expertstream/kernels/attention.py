@@ -129,7 +129,6 @@ def _attend(
     tiles: _Tiles,
     work: _Work,
     index: I32x1,
-    matmul: int,
     routines: SharedRoutines,
 ) -> None:
     (_, heads, size), tile_heads = q.shape, tiles.facts[_TILE_HEADS]
@@ -157,19 +156,18 @@ def _attend(
         filled = min(PAGE, end - page)
         matrix = (cached_at(keys, first, shared_head, page), keys.width * 2, filled, size)
         inputs = (at(queries), size * 4, at(index), count)
-        call_native(matmul, (*matrix, *inputs, at(scores), PAGE * 4))
+        # Each product fetches what the next one reads, so that memory is never idle.
+        v = cached_at(values, first, shared_head, page)
+        next_keys = cached_at(keys, first, shared_head, page + PAGE if page + PAGE < end else page)
+        call_native(routines.score_page, (*matrix, *inputs, at(scores), PAGE * 4, v))
         for n in range(count):
             seen = start + n // tile_heads + 1 - page
             low, high = max(0, seen - keys.window), min(PAGE, seen)
             call_native(
                 routines.softmax_page, (at(scores[n]), low, high, at(states[n]), at(sums[n]), width)
             )
-        following = page + PAGE if page + PAGE < end else page
-        next_keys = cached_at(keys, first, shared_head, following)
-        next_values = cached_at(values, first, shared_head, following)
-        v = cached_at(values, first, shared_head, page)
         weighted = (at(scores), count, v, values.width * 2, filled)
-        call_native(routines.add_values, (*weighted, at(sums), width, next_keys, next_values))
+        call_native(routines.add_values, (*weighted, at(sums), width, next_keys))
 
     for n in range(count):
         target, total = out[first + n // tile_heads, first_head + n % tile_heads], sums[n]
@@ -206,7 +204,6 @@ def attend(
             tiles,
             _Work(*(tape.new(tape.threads, QUERIES, n) for n in (size, PAGE, 2, width))),
             tape.indices(QUERIES),
-            tape.native.format("F16").matmul,
             tape.native.shared,
         )
     tape.keep(task)

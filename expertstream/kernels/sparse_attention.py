@@ -52,7 +52,6 @@ def _attend_to_blocks(
     out: F32x3,
     work: _Work,
     index: I32x1,
-    matmul: int,
     routines: SharedRoutines,
 ) -> None:
     (_, heads, size), count, width = q.shape, len(index), keys.width
@@ -83,14 +82,15 @@ def _attend_to_blocks(
             k = cached_at(keys, token, shared_head, done)
             v = cached_at(values, token, shared_head, done)
         inputs = (at(queries), size * 4, at(index), count)
-        call_native(matmul, (k, width * 2, filled, size, *inputs, at(scores), PAGE * 4))
+        scored = (at(scores), PAGE * 4)
+        call_native(routines.score_page, (k, width * 2, filled, size, *inputs, *scored, v))
         for n in range(count):
             call_native(
                 routines.softmax_page, (at(scores[n]), 0, filled, at(states[n]), at(sums[n]), width)
             )
         call_native(
             routines.add_values,
-            (at(scores), count, v, width * 2, filled, at(sums), width, v, v),
+            (at(scores), count, v, width * 2, filled, at(sums), width, v),
         )
 
     for n in range(count):
@@ -130,7 +130,6 @@ def attend_to_blocks(
             out,
             _Work(queries, scores, states, sums, gathered),
             tape.indices(together),
-            tape.native.format("F16").matmul,
             tape.native.shared,
         )
     tape.add_rows(call, tokens, times=heads // together)

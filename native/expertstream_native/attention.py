@@ -57,14 +57,14 @@ def emit_softmax_page(module: Any, isa: Isa) -> None:
 def emit_add_values(module: Any, isa: Isa) -> None:
     """out[q] += sum over p of weights[q, p] * values[p], with float16 values, in order of p.
 
-    Meanwhile it fetches the next page, which no hardware prefetcher could find.
+    Meanwhile it fetches the next page's keys, which no hardware prefetcher could find.
     """
     function = Function(
         module,
         "add_values",
-        "*weights queries *values stride positions *out width *next_keys *next_values",
+        "*weights queries *values stride positions *out width *upcoming",
     )
-    weights, queries, values, stride, positions, out, width = function.arguments[:7]
+    weights, queries, values, stride, positions, out, width, upcoming = function.arguments
     lanes = isa.float_lanes
     for first, size in function.tiles(queries, isa.float_tiles):
         with function.loop(0, width, PADDING) as column:
@@ -74,8 +74,7 @@ def emit_add_values(module: Any, isa: Isa) -> None:
             ]
             sums = [[Variable(place.load(F32, lanes)) for place in row] for row in places]
             with function.loop(0, positions) as p:
-                for upcoming in function.arguments[7:]:
-                    (upcoming + (column * PAGE + p * PADDING) * 2).prefetch(PADDING * 2)
+                (upcoming + (column * PAGE + p * PADDING) * 2).prefetch(PADDING * 2)
                 shares = [(weights + ((first + q) * PAGE + p) * 4).load(F32) for q in range(size)]
                 for i in range(PADDING // lanes):
                     piece = isa.widen_halves(

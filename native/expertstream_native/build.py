@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from pathlib import Path
+from typing import cast
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -12,7 +13,7 @@ from expertstream_native.block_matmul import emit_matmul
 from expertstream_native.block_matvec import emit_matvec
 from expertstream_native.dequantize import emit_dequantize
 from expertstream_native.float_matmul import emit_float_matmul
-from expertstream_native.formats import FORMATS, BlockFormat
+from expertstream_native.formats import FORMATS, BlockFormat, FloatFormat
 from expertstream_native.isa import Isa
 from expertstream_native.objects import Target, compile_module
 
@@ -25,6 +26,7 @@ def build(name: str, isa: Isa, target: Target) -> bytes:
     if name == SHARED:
         activations.emit_quantize(module, 32)
         activations.emit_quantize(module, 256)
+        emit_float_matmul(module, isa, cast(FloatFormat, FORMATS["F16"]), paged=True)
         attention.emit_softmax_page(module, isa)
         attention.emit_add_values(module, isa)
         attention.emit_to_halves(module, isa)

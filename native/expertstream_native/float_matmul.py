@@ -13,8 +13,9 @@ from expertstream_native.matmul import Matmul
 REGISTERS, LANES = 4, 8  # of sums for each token; of a row
 
 
-def emit_float_matmul(module: Any, isa: Isa, format: FloatFormat) -> None:
-    call = Matmul(module, "matvec")
+def emit_float_matmul(module: Any, isa: Isa, format: FloatFormat, paged: bool = False) -> None:
+    """If `paged`, it is `score_page`, which fetches as much from another address as it goes."""
+    call = Matmul(module, "score_page", "*upcoming") if paged else Matmul(module, "matvec")
     function = call.function
     whole, abreast = call.columns & -LANES, isa.float_lanes // LANES
     height = REGISTERS * abreast
@@ -28,6 +29,8 @@ def emit_float_matmul(module: Any, isa: Isa, format: FloatFormat) -> None:
         with function.loop(0, call.rows, height) as first_row:
             rows = [call.row(first_row + i) for i in range(height)]
             ahead = rows[0] + (call.row_stride * height).maximum(2048)
+            if paged:
+                ahead = function.arguments[-1] + call.row_stride * first_row
             zero = function.constant(vector(F32, isa.float_lanes), 0)
             sums = [[Variable(zero) for _ in range(REGISTERS)] for _ in inputs]
             with function.loop(0, whole, LANES) as column:

@@ -12,15 +12,16 @@ class Matmul:
     how many others there are, nor on which kernel of its format made it.
     """
 
-    def __init__(self, module: Any, name: str) -> None:
+    def __init__(self, module: Any, name: str, more: str = "") -> None:
         self.function = Function(
             module,
             name,
-            "*weights row_stride rows columns *inputs input_stride *index count *out out_stride",
+            "*weights row_stride rows columns *inputs input_stride *index count *out out_stride "
+            + more,
         )
         self.weights, self.row_stride, self.rows, self.columns = self.function.arguments[:4]
         self._inputs, self._input_stride, self._index, self.count = self.function.arguments[4:8]
-        self._out, self._out_stride = self.function.arguments[8:]
+        self._out, self._out_stride = self.function.arguments[8:10]
 
     def row(self, row: Value) -> Value:
         """A tile that hangs over the end reads the last row again."""

@@ -87,7 +87,10 @@ def _shared_results(run: Run) -> dict[str, np.ndarray]:
     halves = results["to_halves"] = np.zeros((PAGE, PAGE), np.float16)
     run("to_halves", floats, halves, floats.size - 3)
     out = results["add_values"] = np.zeros((TOKENS + 1, PAGE), np.float32)
-    run("add_values", floats, TOKENS, halves, PAGE * 2, PAGE - 1, out, PAGE, 0, 0)
+    run("add_values", floats, TOKENS, halves, PAGE * 2, PAGE - 1, out, PAGE, 0)
+    scores = results["score_page"] = np.zeros((TOKENS, PAGE), np.float32)
+    queries = floats, PAGE * 4, np.arange(TOKENS, dtype=np.int32), TOKENS
+    run("score_page", halves, PAGE * 2, PAGE - 1, PAGE - 3, *queries, scores, PAGE * 4, 0)
     results["softmax_page"] = floats
     run("softmax_page", floats, 3, 50, np.array([-1, 1], np.float32), out, PAGE)
     return results
