@@ -29,7 +29,7 @@ TICKETS, ADDRESS, FRAME, TASKS, GRAIN = range(5)
 FINISHED = 16
 SLEEPERS, STOP, SPINS = range(32, 35)
 SPARE = 48  # the bytes that go through the pipe
-PATIENT_SPINS, BRIEF_SPINS = 50_000, 2_000  # about a millisecond, and some tens of microseconds
+PATIENT_SPINS, BRIEF_SPINS = 100_000, 2_000  # a millisecond or two, and some tens of microseconds
 
 
 class Workers(NamedTuple):

@@ -12,7 +12,9 @@ from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary
 from expertstream.models.forward import Pass
 from expertstream.models.layer import Layer
-from expertstream.models.source import Source
+from expertstream.models.source import MOST_LAYERS, Source
+
+OUTPUT_LAYER = MOST_LAYERS  # the head's number, where a value is not finite
 
 
 class Decoder:
@@ -86,5 +88,5 @@ class Decoder:
         scale(p, logits, self.logit_scale)
         if self.logit_cap:
             soft_cap(p, logits, self.logit_cap)
-        p.check_finite(logits, len(self.layers))
+        p.check_finite(logits, OUTPUT_LAYER)
         return logits

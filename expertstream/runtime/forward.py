@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from expertstream.checkpoint import Checkpoint
+from expertstream.models.decoder import OUTPUT_LAYER
 from expertstream.moe.path import Segment
 from expertstream.runtime.backend import Report, Rows, not_finite
 from expertstream.runtime.recordings import Recording
@@ -68,15 +69,21 @@ class NativeForward:
     def logits(self, sequence: int) -> Iterator[np.ndarray]:
         rows = range(*self._first_row[sequence : sequence + 2])
         outputs = range(*self._first_output[sequence : sequence + 2])
-        if (layer := self._body.tape.first_fault(rows, outputs)) is not None:
-            raise not_finite(self._checkpoint, f", first in layer {layer}")
+        self._require_finite(self._body.tape.first_fault(rows, outputs))
         for output in outputs:
-            if not self._head or output not in self._in_head:
-                self._head = self._run_head(output)
-            row = output - self._in_head.start
-            if self._head.tape.first_fault(range(row, row + 1)) is not None:
-                raise not_finite(self._checkpoint, ", first in the output layer")
-            yield self._head.logits[row]
+            head, row = self._body, output
+            if head.logits is None:
+                if not self._head or output not in self._in_head:
+                    self._head = self._run_head(output)
+                head, row = self._head, output - self._in_head.start
+                self._require_finite(head.tape.first_fault(range(row, row + 1)))
+            assert head.logits is not None
+            yield head.logits[row]
+
+    def _require_finite(self, layer: int | None) -> None:
+        if layer is not None:
+            place = "the output layer" if layer == OUTPUT_LAYER else f"layer {layer}"
+            raise not_finite(self._checkpoint, f", first in {place}")
 
     def _run_head(self, first: int) -> Recording:
         head = self._head or self._take_head(self._first_output[-1] - first)

@@ -23,6 +23,7 @@ class Key(NamedTuple):
     tentative: bool = False
 
 
+# One token's tape has the head too, which spares it a return to Python.
 ALWAYS = (Key(1), Key(1, head=True))
 
 
@@ -30,7 +31,7 @@ ALWAYS = (Key(1), Key(1, head=True))
 class Recording:
     tape: Pass
     x: F32x2  # the residual stream: what the layers leave, and what the head takes
-    logits: F32x2
+    logits: F32x2 | None
     forward: range  # its ops
     replay: range
     scratch: Region | None
@@ -66,10 +67,10 @@ class Recordings:
         )
         if key.head:
             x = p.new(key.size, decoder.stream_width)
-            logits = decoder.head(p, x)
         else:
-            x = logits = decoder.embed(p)
+            x = decoder.embed(p)
             decoder.run_layers(p, x, range(len(decoder.layers)))
+        logits = decoder.head(p, x) if key.head or key in ALWAYS else None
         recording = Recording(p, x, logits, range(len(p)), p.record_replay(), scratch)
         p.seal()
         return recording
