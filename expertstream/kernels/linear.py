@@ -13,7 +13,8 @@ from expertstream.compute.tape import DENSE, Tape
 from expertstream.kernels.rowwise import add
 from expertstream.platform.memory import address_of, round_up
 
-_TASK_BYTES = 256 << 10  # of weights: they stay in the second-level cache for all the tokens
+TASK_BYTES = 256 << 10  # of weights: they stay in the second-level cache for all the tokens
+ONE_ROW_TASK_BYTES = 512 << 10  # they are read only once, and each task starts with a stall
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,9 @@ def linears(tape: Tape, x: F32x2, *matrices: Matrix) -> list[F32x2]:
     outputs = [tape.new(len(x), matrix.rows) for matrix in matrices]
     with tape.scope():
         inputs = prepare_inputs(tape, x, [matrix.type for matrix in matrices])
-        share = sum(matrix.packed.nbytes for matrix in matrices) // (2 * tape.threads)
+        share = sum(matrix.packed.nbytes for matrix in matrices) // tape.threads
         jobs = zip(matrices, inputs, outputs, strict=True)
-        task_bytes = min(share, _TASK_BYTES)
+        task_bytes = min(share // 2, TASK_BYTES) if len(x) > 1 else min(share, ONE_ROW_TASK_BYTES)
         multiply(tape, [p for job in jobs for p in _pieces(tape, *job, task_bytes)], len(x))
     for matrix, out in zip(matrices, outputs, strict=True):
         if matrix.bias is not None:

@@ -11,11 +11,10 @@ from expertstream.compute.layouts import layout_of, layout_routine
 from expertstream.compute.native import FormatRoutines, input_row_bytes
 from expertstream.compute.tape import EXPERTS, Tape
 from expertstream.kernels.activation import Activation
-from expertstream.kernels.linear import prepare_inputs
+from expertstream.kernels.linear import ONE_ROW_TASK_BYTES, TASK_BYTES, prepare_inputs
 from expertstream.moe import kernels
 from expertstream.moe.hosted import HostActivation, HostedTowers, HostNorm
 
-_TASK_BYTES = 256 << 10  # of weights: they stay in the second-level cache for all the tokens
 _TRANSPOSED_TASK_ROWS = 1024  # a task reads a piece of every line, and short pieces are slow
 _NO_BIAS = np.zeros((0, 0), np.float32)
 
@@ -71,7 +70,9 @@ class Dispatch:
             pairs,
             np.array([(stage.address, stage.frame_address) for stage in self._stages]),
             np.array([up.rows, down.rows]),
-            np.array([_most_task_rows(layer.up, up), _most_task_rows(layer.down, down)]),
+            np.array(
+                [_most_task_rows(layer.up, up, len(x)), _most_task_rows(layer.down, down, len(x))]
+            ),
         )
         tape.keep(self)
 
@@ -158,7 +159,7 @@ class Dispatch:
         return out
 
 
-def _most_task_rows(projection: Projection, product: kernels.Product) -> int:
+def _most_task_rows(projection: Projection, product: kernels.Product, tokens: int) -> int:
     if projection.transposed:
         return _TRANSPOSED_TASK_ROWS
-    return max(16, _TASK_BYTES // product.row_stride)
+    return max(16, (TASK_BYTES if tokens > 1 else ONE_ROW_TASK_BYTES) // product.row_stride)
