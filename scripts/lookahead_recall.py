@@ -11,6 +11,7 @@ import numpy as np
 
 import expertstream
 from expertstream.models.forward import Pass
+from expertstream.platform.memory import Region
 
 TEXT = Path(expertstream.__file__).parent / "bench" / "sample.txt"
 DEPTHS, TOKENS = (1, 2, 3, 4), 256
@@ -18,25 +19,27 @@ DEPTHS, TOKENS = (1, 2, 3, 4), 256
 
 def main(source: str) -> None:
     with expertstream.load(source, stream=False, context=TOKENS) as model:
-        decoder, runtime = model._engine.decoder, model._runner
-        p = Pass(runtime.processor, runtime.scratch, 1, runtime.path, looks_ahead=False)
+        decoder, runner, state = model._engine.decoder, model._runner, model._engine.new_state()
+        p = Pass(runner.processor, Region(256 << 20), 1, runner.path)
         guesses: dict[tuple[int, int], np.ndarray] = {}  # by layer and depth; 0 is the truth
         x = decoder.embed(p)
         for rotary in decoder.rotaries:
             rotary.prepare(p)
-        for number, layer in enumerate(decoder.layers):
-            with p.scope():
-                layer.mix(p, x)
+        for number, (*mixers, experts) in enumerate(decoder.layers):
+            for block in mixers:
+                block(p, x)
             for depth, later in enumerate(decoder.layers[number : number + max(DEPTHS) + 1]):
-                if (ids := later.guess(p, x)) is not None:
+                if (ids := later[-1].guess(p, x)) is not None:
                     guesses[number + depth, depth] = ids[0]
-            with p.scope():
-                layer.transform(p, x)
+            experts(p, x)
 
         right: dict[int, list[np.ndarray]] = {depth: [] for depth in DEPTHS}
         for position, token in enumerate(model.tokenize(TEXT.read_text())[:TOKENS]):
-            p.ids[0], p.start[0] = token, position
-            p.run()
+            with runner:
+                state.reserve([token])
+                p.load([(token, position, *state.table_addresses)], [(0, 1, *state.begin())], [0])
+                p.run()
+                state.commit(1)
             for (number, depth), ids in guesses.items():
                 if depth:
                     right[depth].append(np.isin(ids, guesses[number, 0]))

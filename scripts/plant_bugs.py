@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-DISK, MACHINE, CHANGING = "test_disk_faults.py", "test_store_machine.py", "test_changing_file.py"
+DISK, MACHINE = "faults/test_disk_faults.py", "faults/test_store_machine.py"
+CHANGING, COMPANY = "faults/test_changing_file.py", "generate/test_company.py"
+PAGES = "state/test_pages.py"
 
 
 class Bug(NamedTuple):
@@ -33,7 +35,7 @@ BUGS = {
         "        self._open.append(opened)\n        self.table.release(step)\n",
         MACHINE,
     ),
-    "pins-kept-after-an-error": Bug("runtime/runtime.py", "self.path.recover()", "pass"),
+    "pins-kept-after-an-error": Bug("runtime/runner.py", "self.path.recover()", "pass"),
     "failed-fill-stays-listed": Bug(
         "store/store.py", "self.table.failed(slot)", "self.table.filled(slot)"
     ),
@@ -46,12 +48,15 @@ BUGS = {
     "end-of-file-taken-for-success": Bug(
         "store/reader.py", "result >= read.needed", "result >= read.needed or result == 0"
     ),
-    "zeros-of-a-bus-error-used": Bug(
-        "runtime/runtime.py", "file.check_mapping()", "pass", CHANGING
-    ),
+    "zeros-of-a-bus-error-used": Bug("runtime/runner.py", "file.check_mapping()", "pass", CHANGING),
     "zeros-of-a-bus-error-cached": Bug(
         "store/disks.py", "if read.file.fault_address.value", "if False", CHANGING
     ),
+    "shared-page-appended-to": Bug("state/sequence.py", "self.pages[-1].claimed or ", "", PAGES),
+    "shared-window-written": Bug("state/sequence.py", " and old.holders == 1:", ":", COMPANY),
+    "shared-state-written": Bug("state/sequence.py", "slot.holders == 1 and rows", "rows", COMPANY),
+    "rollback-without-replay": Bug("runtime/forward.py", "any(again) and", "False and", COMPANY),
+    "half-written-state-kept": Bug("state/sequence.py", "self._spoilt = True", "pass", COMPANY),
 }
 
 
@@ -59,7 +64,7 @@ def first_failure(copy, tests):
     """The name of the first test that fails, or None."""
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no"]
     result = subprocess.run(
-        [*command, *(f"tests/faults/{name}" for name in tests)],
+        [*command, *(f"tests/{name}" for name in tests)],
         cwd=copy,
         env=os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": "1"},
         capture_output=True,

@@ -21,34 +21,44 @@ TEXT = SCRIPTS.parent / "expertstream" / "bench" / "sample.txt"
 SPEEDS = ("prefill_tok_s", "decode_tok_s")
 
 
-def time_llama_cpp(model: str, tokens: str, prefill: int, threads: int, repack: bool) -> dict:
+def time_llama_cpp(
+    model: str, tokens: str, prefill: int, threads: int, sequences: int, repack: bool
+) -> dict:
     import llama_cpp as api
     import numpy as np
 
-    ids = list(map(int, Path(tokens).read_text().split()))
+    ids = np.array(Path(tokens).read_text().split(), int).reshape(sequences, -1)
     api.llama_backend_init()
     loading = api.llama_model_default_params()
     loading.use_extra_bufts = repack
     weights = api.llama_model_load_from_file(os.fsencode(model), loading)
     running = api.llama_context_default_params()
-    running.n_ctx, running.n_batch = len(ids), max(prefill, 512)
+    running.n_ctx, running.n_seq_max = ids.size, sequences
+    running.n_batch = max(prefill * sequences, 512)
     running.n_threads = running.n_threads_batch = threads
     running.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED  # its faster setting on a CPU
     context = api.llama_init_from_model(weights, running)
     size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
+    batch = api.llama_batch_init(running.n_batch, 0, 1)
 
     seconds, losses = [], []
-    pieces = [ids[:prefill], *([token] for token in ids[prefill:])]
-    for piece, following in zip(pieces, [*ids[prefill:], None], strict=True):
-        array = (api.llama_token * len(piece))(*piece)
+    for positions in [range(prefill), *([n] for n in range(prefill, ids.shape[1]))]:
+        rows = [(sequence, position) for sequence in range(sequences) for position in positions]
+        batch.n_tokens = len(rows)
+        for row, (sequence, position) in enumerate(rows):
+            batch.token[row], batch.pos[row] = ids[sequence, position], position
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+            batch.logits[row] = position == positions[-1]
         start = time.perf_counter()
-        if api.llama_decode(context, api.llama_batch_get_one(array, len(piece))):
+        if api.llama_decode(context, batch):
             sys.exit("llama.cpp could not decode")
-        logits = np.ctypeslib.as_array(api.llama_get_logits_ith(context, -1), (size,))
         seconds.append(time.perf_counter() - start)
-        if following is not None:
-            losses.append(np.logaddexp.reduce(logits.astype(float)) - logits[following])
-    speeds = prefill / seconds[0], (len(seconds) - 1) / sum(seconds[1:])
+        for row, (sequence, position) in enumerate(rows):
+            if batch.logits[row] and position + 1 < ids.shape[1]:
+                logits = np.ctypeslib.as_array(api.llama_get_logits_ith(context, row), (size,))
+                total = np.logaddexp.reduce(logits.astype(float))
+                losses.append(total - logits[ids[sequence, position + 1]])
+    speeds = prefill * sequences / seconds[0], (len(seconds) - 1) * sequences / sum(seconds[1:])
     return dict(zip(SPEEDS, speeds, strict=True), nll=float(np.mean(losses)))
 
 
@@ -77,7 +87,7 @@ def run_side(command: list[str], options: argparse.Namespace) -> dict:
 
 def race(options: argparse.Namespace, tokens: str) -> dict:
     work = [options.model, "--tokens", tokens, "--prefill", str(options.prefill)]
-    work += ["--threads", str(options.threads)]
+    work += ["--threads", str(options.threads), "--sequences", str(options.sequences)]
     ours = [sys.executable, "-m", "expertstream", "bench", *work, "--json"]
     theirs = [options.llama_python, __file__, *work, "--llama-side"]
     # Repacking copies the weights, so it is only for a model that fits. The better figure counts.
@@ -110,6 +120,7 @@ def main() -> None:
     )
     parser.add_argument("--prefill", type=int, default=512)
     parser.add_argument("--decode", type=int, default=128)
+    parser.add_argument("--sequences", type=int, default=1, help="decoded together")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, help="default: the physical cores")
     parser.add_argument("--tokens", metavar="FILE", help="token ids, instead of a built-in text")
@@ -119,7 +130,7 @@ def main() -> None:
     parser.add_argument("--llama-side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.llama_side:
-        work = options.model, options.tokens, options.prefill, options.threads
+        work = options.model, options.tokens, options.prefill, options.threads, options.sequences
         print(json.dumps(time_llama_cpp(*work, repack=options.llama_side == "repack")))
         return
 
@@ -128,7 +139,8 @@ def main() -> None:
     options.threads = options.threads or physical_cores()
     with tempfile.NamedTemporaryFile("w") as file:
         if not options.tokens:
-            ids = token_ids(options.model, options.prefill + options.decode, options.counting)
+            count = (options.prefill + options.decode) * options.sequences
+            ids = token_ids(options.model, count, options.counting)
             print(*ids, file=file, flush=True)
         print(json.dumps(race(options, options.tokens or file.name), indent=2))
 

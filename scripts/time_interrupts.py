@@ -7,6 +7,7 @@ A timer sends a signal every 5 ms; the figure is the longest gap between two tha
 
 import argparse
 import contextlib
+import functools
 import itertools
 import signal
 import tempfile
@@ -37,6 +38,13 @@ def measure(name, action, seconds=float("inf")):
     return result
 
 
+def pretend_computed(model, tokens):
+    state = model._engine.new_state()
+    state.reserve(tokens)
+    state.commit(len(tokens))
+    state.free()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -51,12 +59,11 @@ def main():
         measure("cold compile", lambda: load(cache_dir=empty), 2 * arguments.seconds)
     for path in ("grouped", "streamed"):
         model = measure(f"{path} load", lambda path=path: load(stream=path == "streamed"))
-        # The last batch of a prompt that fills the context, without computing those before it.
-        engine, batch = model._engine, model._runner.plan.batch
-        engine.cache.pages[:] = range(len(engine.cache.pages))
-        last = [n % 256 for n in range(batch)], model.context - batch, True, None
+        # All but the last batch of a prompt that fills the context is left as zeros, not computed.
+        tokens, batch = [n % 256 for n in range(model.context)], model._runner.plan.batch
+        model._call(functools.partial(pretend_computed, model, tokens[:-batch]))
         name = f"{path} batch of {batch} that ends at {model.context}"
-        measure(name, lambda engine=engine, last=last: engine._run(*last), arguments.seconds)
+        measure(name, functools.partial(model.sequence().feed, tokens), arguments.seconds)
         measure(f"{path} close", model.close)
 
 

@@ -164,3 +164,11 @@ def test_the_cache_folder(monkeypatch):
     monkeypatch.delenv("HOME")
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # a container's user without an entry
     assert resolve().cache_dir is None
+
+
+def test_context_takes_thousands_and_parallel_takes_auto():
+    assert resolve(context="32k").context == resolve(context=32768).context == 32768
+    assert (resolve(parallel="auto").parallel, resolve(parallel=4).parallel) == (None, 4)
+    for bad in ({"context": "k"}, {"context": "0k"}, {"parallel": 0}):
+        with pytest.raises(SettingsError, match=next(iter(bad))):
+            resolve(**bad)

@@ -1,6 +1,7 @@
 """Feeding given tokens one at a time, and scoring each by the logits before it."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable
 
@@ -57,6 +58,7 @@ class _Given(Request):
 
     def publish(self) -> None:
         if self.held and not self.in_prompt:
+            self.served_at = math.inf  # however long the other prompts take, it is not idle
             self.notify()
 
 

@@ -111,7 +111,10 @@ class Client:
             if news:
                 return
             if ended:
-                raise request.error or InputError("this request was cancelled")
+                try:
+                    raise request.error or InputError("this request was cancelled")
+                finally:  # or a cycle through its traceback would keep the caller's sequence
+                    request.error = None
             self.wait(bell)
 
     def report(self, request: Request, progress: PromptProgress) -> None:

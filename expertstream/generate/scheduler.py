@@ -94,13 +94,14 @@ class Scheduler:
         failed = turn.finish()
         if not turn.prompt:
             self._width.record(len(turn.members), turn.spent.seconds, turn.spent.disk_wait)
-        for request in turn.members:
-            request.served_at, request.alone = time.monotonic(), False
-        self._backend.tidy()  # first, so that whoever wakes finds the slots as they will stay
-        for request in turn.members:
-            request.publish()
-            if request in failed or request.finished:
-                self._admission.end(request, failed.get(request))
+        try:
+            self._backend.tidy()  # first, so that whoever wakes finds the slots as they will stay
+        finally:
+            for request in turn.members:
+                request.served_at, request.alone = time.monotonic(), False
+                request.publish()
+                if request in failed or request.finished:
+                    self._admission.end(request, failed.get(request))
 
     def _fail(self, turn: Turn | None, error: BaseException) -> None:
         """Only a request that fails by itself gets the error. The others are tried alone."""

@@ -47,7 +47,7 @@ class TorchEngine:
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"
         self._keeps_some_logits = "logits_to_keep" in arguments
         # transformers' first-generation Mamba forgets its state when given several tokens at once.
-        self._resumes = not hasattr(self._model.config.get_text_config(), "mamba_dt_rank")
+        self.resumes = not hasattr(self._model.config.get_text_config(), "mamba_dt_rank")
         self._cache: Any = None
         self.held: list[int] = []  # the tokens in the cache
         self._borrowed = 0  # bytes, for it
@@ -61,7 +61,7 @@ class TorchEngine:
         return True
 
     def most_rows(self) -> int:
-        return self.runner.plan.batch if self._resumes else self.context
+        return self.runner.plan.batch if self.resumes else self.context
 
     def start(self, rows: Sequence[Rows]) -> "_Forward":
         (one,) = rows
@@ -90,7 +90,7 @@ class TorchEngine:
     def rewind(self, tokens: list[int]) -> None:
         """Keep what the cache has of these tokens, if it can go on from there."""
         held, common = self.held, common_length(self.held, tokens)
-        usable = self._resumes or common == len(tokens)
+        usable = self.resumes or common == len(tokens)
         if common == len(held) and usable:
             return
         cache = self._cache
@@ -136,7 +136,7 @@ class _State:
         self._engine.owner, self._tokens = self, self._engine.held
 
     def cut(self, rows: int) -> int:
-        return rows
+        return rows if self._engine.resumes or not self.tokens else 1
 
     def reserve(self, tokens: list[int], more: bool = False) -> bool:
         if self._engine.owner is not self:  # it has lost the cache, and starts again
