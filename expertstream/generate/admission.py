@@ -3,6 +3,7 @@
 The oldest request always gets what it needs. Younger ones wait, or are computed again later.
 """
 
+import math
 import time
 from collections.abc import Collection
 
@@ -13,6 +14,7 @@ from expertstream.runtime.backend import Backend, Rows
 from expertstream.runtime.plan import LEAST_BATCH
 from expertstream.state.pages import common_length
 
+LULL_SECONDS = 10  # before a sequence that is not being fed makes way for more company
 WORTH_A_WAIT = 32  # tokens that another request is about to compute
 RESTING_SECONDS, MOST_RESTING = 60, 256  # then a sequence that nobody feeds or reads counts as idle
 
@@ -36,7 +38,7 @@ class Admission:
                     continue  # or a long one might wait for ever
                 if self._follows(request, running):
                     continue
-                if not self._has_room(request, running, paused) and request is not ready[0]:
+                if request is not ready[0] and not self._has_room(request, running, paused):
                     blocked = True
                     continue
                 request.state = self._backend.new_state()
@@ -61,7 +63,7 @@ class Admission:
             return False
         goals = [(each.state, len(each.tokens)) for each in running]
         while not (admitted := self._backend.admits(request.tokens, goals)):
-            if not self._free_resting([*running, *paused]):
+            if not self._free_resting([*running, *paused], LULL_SECONDS):
                 break
         return admitted
 
@@ -92,10 +94,14 @@ class Admission:
             if turn := self._start(members):
                 return turn
             rows, holders = limit - room, [r for r in self.requests if r.state and r not in paused]
-            if self._free_resting([*requests, *paused]):
+            if self._free_resting([*requests, *paused], LULL_SECONDS):
                 continue
             if rows > max(LEAST_BATCH, len(members)) or (rows > 1 and not (paused or holders[1:])):
                 limit = rows // 2
+            elif self._free_resting([*requests, *paused]):
+                continue
+            elif paused and next(r for r in reversed(self.requests) if r.state) in paused:
+                break  # the youngest cannot give way until its pass has ended
             elif paused or holders[1:]:
                 self.preempt(holders[-1])
                 self._most = len(holders) + len(paused) - 1
@@ -122,8 +128,9 @@ class Admission:
             self.end(request, BudgetError("the store's size leaves no memory for this request"))
         request.restarted = True
 
-    def _free_resting(self, busy: Collection[Request]) -> bool:
+    def _free_resting(self, busy: Collection[Request], seconds: float = -math.inf) -> bool:
         resting = [r for r in self.requests if r.state and not r.wanted and r not in busy]
+        resting = [r for r in resting if r.served_at <= time.monotonic() - seconds]
         if resting:
             self.preempt(min(resting, key=lambda request: request.served_at))
         return bool(resting)

@@ -86,7 +86,7 @@ class Client:
     def cancel_and_wait(self, request: Request, bell: Bell) -> None:
         """Return when it has ended, so that its figures are final."""
         self.cancel(request)
-        while not request.ended and self._thread.is_alive() and os.getpid() == self._process:
+        while not request.ended and self._thread.is_alive() and _may_wait(self._process):
             bell.wait()
 
     def wait(self, bell: Bell) -> None:
@@ -102,7 +102,6 @@ class Client:
         progress: PromptProgress | None,
     ) -> None:
         """Submit a request, and return when it has news. Raises its error, if it ends without."""
-        request.watched = progress is not None
         self.submit(request)
         while True:
             ended, news = request.ended, bool(has_news())
@@ -159,9 +158,14 @@ class Client:
             _stop(self._inbox, self._thread, self._process)
 
 
+def _may_wait(process: int) -> bool:
+    """A forked child has none of our threads, and the collector may close things on one of them."""
+    return os.getpid() == process and not threading.current_thread().name.startswith(
+        "expertstream-"
+    )
+
+
 def _stop(inbox: SimpleQueue[Message], thread: threading.Thread, process: int) -> None:
-    if os.getpid() == process:  # a forked child has none of our threads
-        inbox.put(None)
-        # The collector may run this on one of the threads that closing waits for.
-        if not threading.current_thread().name.startswith("expertstream-"):
-            thread.join()
+    inbox.put(None)
+    if _may_wait(process):
+        thread.join()

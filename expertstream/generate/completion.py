@@ -137,7 +137,7 @@ class Completion:
         what = self.prompt_tokens, self._options, self._tokenizer, self._context
         self._request = request = Generation(*what, self._bell.ring, bulk)
         if not bulk:
-            request.allowed, request.ahead = 0, AHEAD
+            request.allowed, request.ahead, request.watched = 0, AHEAD, bool(self._progress)
         client.tie(request, self)
         return request
 
@@ -149,7 +149,7 @@ class Completion:
             request = self._request or self._begin(client)
             request.allowed = max(request.allowed, len(self.tokens) + 1)
             if not request.deltas:
-                progress = None if self.tokens else self._progress
+                progress = self._progress if request.watched and not self.tokens else None
                 client.wait_for(request, self._bell, lambda: request.deltas, progress)
             self._deltas.append(delta := request.deltas.popleft())
             self.tokens.append(delta.piece.token)
@@ -172,7 +172,12 @@ class Completion:
         """Whether it is still running."""
         running = bool(self._request and not self._request.ended)
         if self._request and self._client and self._progress:
-            self._client.report(self._request, self._progress)
+            try:
+                self._client.report(self._request, self._progress)
+            except Exception as error:  # it is this one's, in its turn
+                self._client.cancel_and_wait(self._request, self._bell)
+                self._request.error, running = error, False
+                self._request.deltas.clear()
         return running
 
     def _collect(self) -> Self:

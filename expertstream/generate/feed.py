@@ -70,6 +70,7 @@ class Sequence:
         # Only a request that ended well is used again.
         feed, self._feed, whole = self._feed or self._new_feed(), None, self._tokens + ids
         try:
+            feed.watched = progress is not None
             feed.ask(whole, len(ids), logits)
             self._client.wait_for(feed, self._bell, lambda: feed.delivered, progress)
         except BaseException:

@@ -78,7 +78,8 @@ class Request(ABC):
         self.state: State | None = None
         self.served_at = time.monotonic()
         self.alone = self.restarted = False
-        self.turn = self.passes_in_turn = 0
+        self.queued: int | None = None  # for its next turn at decoding, counted in passes
+        self.passes_in_turn = 0
 
     @property
     @abstractmethod

@@ -19,7 +19,7 @@ Message = tuple[Request, ...] | Tie | Callable[[], object] | None
 
 
 class _AbandonedError(Exception):
-    """Nobody wants the pass any more."""
+    """The pass is not worth finishing."""
 
 
 class Scheduler:
@@ -98,7 +98,7 @@ class Scheduler:
             self._backend.tidy()  # first, so that whoever wakes finds the slots as they will stay
         finally:
             for request in turn.members:
-                request.served_at, request.alone = time.monotonic(), False
+                request.served_at, request.alone, request.restarted = time.monotonic(), False, False
                 request.publish()
                 if request in failed or request.finished:
                     self._admission.end(request, failed.get(request))
@@ -113,12 +113,12 @@ class Scheduler:
             self._long = None
         turn.abandon()
         for request in turn.members:
-            if isinstance(error, _AbandonedError):
+            if request.cancelled or self._stopping:
                 continue
             if len(turn.members) == 1:
                 self._admission.end(request, error)
             elif request.state:
-                request.alone = True
+                request.alone = not isinstance(error, _AbandonedError)
                 self._admission.resume(request)
 
     @property
@@ -132,10 +132,12 @@ class Scheduler:
         for request in unheard:
             request.notify()
         while True:
-            if self._stopping or all(request.cancelled for request in turn.members):
+            if self._stopping or turn.is_wasted():
                 raise _AbandonedError
             for request in self._requests:
-                if request.cancelled:
+                if request.cancelled and not request.ended:
+                    for each in filter(None, (turn, self._long)):
+                        each.charge_so_far(request)
                     request.end()  # its memory is freed after the pass
             # If nobody else is kept waiting, a progress function gets to stop the pass right here.
             wanted = [request for request in self._requests if request.wanted]

@@ -7,7 +7,7 @@ import numpy as np
 
 from expertstream.generate.request import Request
 from expertstream.runtime.backend import Forward, Rows
-from expertstream.runtime.meter import Meter, PhaseUsage, apportion
+from expertstream.runtime.meter import Meter, PhaseUsage, Reading, apportion
 
 QUICK_ROWS = 512  # a longer pass stops between blocks, to let short ones run
 REPORT_SECONDS = 0.02
@@ -31,6 +31,7 @@ class Turn:
         self.prompt = any(rows.prompt for rows in members.values())
         self.slow = False  # it is the work that quick requests take turns with
         self.spent, self._settled = PhaseUsage(), False
+        self._reading: Reading | None = None  # while it runs
         self._asked = np.zeros((len(members), 2), np.int64)
         self._before = {request: (request.in_prompt, request.position) for request in members}
         self._share = self._next_report = self._accepting = 0.0
@@ -45,7 +46,7 @@ class Turn:
                 attend(self)
 
         reports = self.prompt or any(request.watched for request in self.members)
-        before = self._meter.read()
+        self._reading = self._meter.read()
         try:
             if reports:
                 report(self._share)
@@ -54,7 +55,27 @@ class Turn:
                 self._asked += asked
             return done
         finally:
-            self.spent += self._meter.since(before)
+            self._read_meter()
+            self._reading = None
+
+    def _read_meter(self) -> None:
+        if self._reading:
+            self.spent += self._meter.since(self._reading)
+
+    def is_wasted(self) -> bool:
+        """Whether it has more to do for cancelled requests than the others would lose with it."""
+        gone = sum(len(rows.tokens) for request, rows in self.members.items() if request.cancelled)
+        return gone == self.rows or gone * (1 - self._share) > (self.rows - gone) * self._share
+
+    def charge_so_far(self, leaving: Request) -> None:
+        """Before a member ends early, so that its figures are final. The rest is the others'."""
+        if leaving in self.members:
+            self._read_meter()
+            self._reading = self._reading and self._meter.read()
+            begun = [int(self._share * len(rows.tokens)) for rows in self.members.values()]
+            self._charge([n * (r is leaving) for r, n in zip(self.members, begun, strict=True)])
+            self.spent = PhaseUsage()
+            self._asked[:] = 0
 
     def _note_progress(self) -> None:
         for request, rows in self.members.items():
@@ -96,13 +117,25 @@ class Turn:
         if self._settled:
             return
         begun = [int(self._share * len(rows.tokens)) for rows in self.members.values()]
-        self._settle([0] * len(self.members), begun if len(begun) == 1 else [0] * len(begun))
+        ending = [request.cancelled or len(begun) == 1 for request in self.members]
+        self._settle([0] * len(begun), [n * ends for n, ends in zip(begun, ending, strict=True)])
 
     def _settle(self, kept: list[int], charged: list[int]) -> None:
         self._settled = True
         self._forward.finish(kept)
-        parts = apportion(self.spent, [len(r.tokens) for r in self.members.values()], self._asked)
-        for request, part, tokens in zip(self.members, parts, charged, strict=True):
+        self._charge(charged)
+
+    def _charge(self, prompt_tokens: list[int]) -> None:
+        staying = [n for n, request in enumerate(self.members) if not request.ended]
+        members = list(self.members.items())
+        rows = [len(members[n][1].tokens) for n in staying]
+        parts = (
+            apportion(self.spent, rows, self._asked[staying])
+            if rows[1:]
+            else [self.spent] * len(rows)
+        )
+        for number, part in zip(staying, parts, strict=True):
+            request, tokens = members[number][0], prompt_tokens[number]
             in_prompt, position = self._before[request]
             spent = part.seconds, part.disk_wait, part.counters
             if in_prompt:

@@ -87,8 +87,6 @@ def apportion(spent: PhaseUsage, rows: list[int], asked: np.ndarray) -> list[Pha
 
     Time goes by rows and reads by misses, so that both add up to the model's.
     """
-    if len(rows) == 1:
-        return [spent]
     counted, shares = spent.counters, np.array(rows) / sum(rows)
     if not counted.steps:
         return [PhaseUsage(0, spent.seconds * share, 0.0, counted) for share in shares.tolist()]

@@ -16,10 +16,10 @@ WORTH_A_LOOK = 16  # fewer tokens are computed sooner than they are found on dis
 
 
 def sequence_bytes(layout: CacheLayout, tokens: int, batch: int) -> int:
-    """The most that one sequence takes, with a copy of each block that it may have to unshare."""
+    """The most that one sequence takes, with a copy of the state that a snapshot may hold."""
     window = min(tokens, layout.window + WINDOW_SLACK + batch + PAGE)
     return (
-        pool_bytes(layout.page_bytes, pages_for(tokens) + 1)
+        pool_bytes(layout.page_bytes, pages_for(tokens))
         + pool_bytes(layout.window_page_bytes, pages_for(window) + 1)
         + pool_bytes(layout.slot_bytes, 2)
     )

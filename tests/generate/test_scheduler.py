@@ -206,3 +206,46 @@ def test_many_chats_can_be_read_by_parts(parrot):
     assert first.text == "<think>a</think>b"
     assert list(first.parts()) == [expertstream.Reasoning("a"), expertstream.Answer("b")]
     assert second.message == {"role": "assistant", "content": "c"}
+
+
+def test_a_progress_function_that_raises_fails_only_its_own_of_many(model, words):
+    def refuse(done, total):
+        if total == 7:
+            raise ZeroDivisionError
+
+    answers = model.generate_many([words(1, 7), words(2, 9)], progress=refuse, **OPTIONS)
+    with pytest.raises(ZeroDivisionError):
+        next(answers)
+    assert len(next(answers).tokens) == 30
+
+
+def test_the_collector_may_close_a_completion_on_the_schedulers_thread(model):
+    next((completion := model.generate([1, 2], **OPTIONS)).pieces())
+    model._call(completion.close)
+    assert list(completion) == []
+
+
+@pytest.mark.parametrize(("leaving", "passes_run"), [(40, 1), (1500, 2)])
+def test_a_request_that_leaves_a_shared_pass_has_its_final_figures(
+    model, words, passes, monkeypatch, leaving, passes_run
+):
+    """If most of the pass was for it, the others start again without it."""
+    advance, figures = NativeForward.advance, []
+
+    def leave_midway(forward, report, pausing):
+        if forward._next_op and len(forward._rows) == 2:
+            model._client.cancel(gone._request)
+        figures.append(gone._request.ended and gone.usage)
+        return advance(forward, report, pausing)
+
+    monkeypatch.setattr("expertstream.generate.turn.REPORT_SECONDS", 0)
+    monkeypatch.setattr(NativeForward, "advance", leave_midway)
+    with held_up(model):
+        answers = model.generate_many([words(1, leaving), words(2, 600)], max_tokens=1)
+        answers._top_up()
+        gone, staying = answers._queue
+    with pytest.raises(InputError, match="cancelled"):
+        next(answers)
+    assert next(answers) is staying and len(passes) == passes_run
+    assert figures[-1] == gone.usage and gone.usage.prompt.seconds > 0
+    assert (gone.usage + staying.usage).bytes_read == model.stats.bytes

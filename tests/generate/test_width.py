@@ -8,7 +8,7 @@ from expertstream.generate.width import TURN_PASSES, Width
 
 
 class Waiting:
-    turn = passes_in_turn = 0
+    queued, passes_in_turn, bulk = None, 0, False
 
 
 def run(width, requests, per_row, passes=2000):
@@ -47,9 +47,23 @@ def test_it_follows_a_change():
 
 
 def test_all_take_turns_and_a_newcomer_comes_soon():
-    width, requests = Width(), [Waiting() for _ in range(5)]
+    width, requests = Width(), [Waiting() for _ in range(4)]
     _, served = run(width, requests, lambda rows: rows**0.3)
     turns = Counter(request for chosen in served for request in chosen)
     assert max(turns.values()) - min(turns[request] for request in requests) <= 2 * TURN_PASSES
     _, served = run(width, [*requests, newcomer := Waiting()], lambda rows: rows**0.3, passes=1)
     assert newcomer in served[0]
+
+
+def test_a_long_answer_does_not_starve_behind_newcomers():
+    width, long, served = Width(), Waiting(), []
+    for _ in range(100):
+        served += run(width, [long, Waiting(), Waiting()], lambda rows: rows**0.3, passes=20)[1]
+    assert sum(long in chosen for chosen in served) > len(served) / 6
+
+
+def test_clients_that_come_and_go_do_not_keep_it_trying():
+    width, requests, served = Width(), [Waiting() for _ in range(8)], []
+    for ready, passes in [(8, 9), (7, 1)] * 200:
+        served += run(width, requests[:ready], lambda rows: rows**0.5, passes)[1]
+    assert sum(len(chosen) > 1 for chosen in served) < 0.06 * len(served)

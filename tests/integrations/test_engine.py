@@ -42,6 +42,9 @@ def test_reuse_progress_and_cancelling(torch, tmp_path, kind, recomputed):
         with pytest.raises(Cancelled):
             sequence.feed(ids[15:], cancel)
         np.testing.assert_allclose(sequence.feed(ids[15:]), expected[-1], atol=1e-4)
+        (other := model.sequence()).feed(ids[:3])
+        model.sequence().feed([1, 1])
+        np.testing.assert_allclose(other.feed(ids[3:], all_logits=True), expected[3:], atol=1e-4)
 
 
 @pytest.mark.oracle

@@ -125,3 +125,13 @@ def test_slots_are_given_back_while_memory_is_short(tiny_gguf, monkeypatch, caps
         assert model.store_info["slots"] == 144
     assert np.array_equal(logits[-1], expected)
     assert capsys.readouterr().err.count("memory is running short") == 1
+
+
+def test_sequences_that_fit_the_context_together_take_turns_without_computing_again(hungry, words):
+    with load_tight(hungry, 32 * MIB, stream=True) as model:
+        sequences, computed = [model.sequence() for _ in range(3)], []
+        for seed, sequence in enumerate(sequences):
+            sequence.feed(words(seed, model.context // 3 - 64))
+        for sequence in sequences * 2:
+            sequence.feed([1], lambda done, total: computed.append(total))
+    assert set(computed) == {1}
