@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from expertstream_native import activations
+from expertstream_native.block_matvec import token_tiles
 from expertstream_native.build import SHARED, build, source_digest
 from expertstream_native.formats import FORMATS
 from expertstream_native.isa import ISAS, PORTABLE, Isa
@@ -18,7 +19,7 @@ from expertstream.notices import warn
 from expertstream.platform.memory import address_of
 from expertstream.settings import variable
 
-MANY_TOKENS = 3  # from here on, unpacking a panel once beats unpacking for each token
+FEW_TOKENS = 2  # for more, unpacking a panel once beats unpacking for each token
 
 
 class FormatRoutines(NamedTuple):
@@ -28,6 +29,7 @@ class FormatRoutines(NamedTuple):
     matmul: int
     quantize: int
     dequantize: int
+    matvec_tokens: int  # a count: the most for which matvec is the faster
 
 
 class SharedRoutines(NamedTuple):
@@ -73,12 +75,13 @@ class Native:
 
     def format(self, type: str) -> FormatRoutines:
         if type not in self._formats:
-            library = self._library(type)
+            library, format = self._library(type), FORMATS[type]
             self._formats[type] = FormatRoutines(
                 library.address("matvec"),
                 library.address("matmul") or library.address("matvec"),
-                self._shared.address(f"quantize_{FORMATS[type].input_block}"),
+                self._shared.address(f"quantize_{format.input_block}"),
                 library.address("dequantize"),
+                max(FEW_TOKENS, *token_tiles(self.isa, format)),
             )
         return self._formats[type]
 

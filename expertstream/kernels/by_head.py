@@ -65,6 +65,7 @@ def linear_by_head(
                 heads * inputs.strides[0],
                 address_of(out[0, head]),
                 out.strides[0],
+                routines.matvec_tokens,
             )
             for head in range(heads)
         ]

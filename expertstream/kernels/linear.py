@@ -8,7 +8,7 @@ from expertstream_native.block_matmul import ROWS, TOKENS
 
 from expertstream.compute.intrinsics import at, call_native
 from expertstream.compute.jit import F32x2, I32x1, I64x1, I64x2, U8x2, kernel
-from expertstream.compute.native import MANY_TOKENS, input_row_bytes
+from expertstream.compute.native import input_row_bytes
 from expertstream.compute.tape import DENSE, Tape
 from expertstream.kernels.rowwise import add
 from expertstream.platform.memory import address_of, round_up
@@ -41,7 +41,7 @@ def _multiply(task: int, /, pieces: I64x2, index: I32x1, live: I64x1) -> None:
     step = ((tokens + blocks - 1) // blocks + 11) // 12 * 12  # whole tiles in every kernel
     p, first = pieces[task % len(pieces)], task // len(pieces) * step
     inputs = (p[6], p[7], at(index) + 4 * first, min(step, tokens - first))
-    routine = p[1] if tokens >= MANY_TOKENS else p[0]
+    routine = p[0] if tokens <= p[10] else p[1]
     call_native(routine, (p[2], p[3], p[4], p[5], *inputs, p[8] + first * p[9], p[9]))
 
 
@@ -58,6 +58,7 @@ class Piece(NamedTuple):
     input_stride: int
     out: int
     out_stride: int
+    matvec_tokens: int
 
 
 def multiply(tape: Tape, pieces: list[Piece], tokens: int) -> None:
@@ -105,13 +106,13 @@ def linears(tape: Tape, x: F32x2, *matrices: Matrix) -> list[F32x2]:
 def _pieces(tape: Tape, matrix: Matrix, x: np.ndarray, out: F32x2, task_bytes: int) -> list[Piece]:
     count = round_up(-(-matrix.packed.nbytes // max(1, task_bytes)), tape.threads)
     step, stride = round_up(-(-matrix.rows // count), ROWS), matrix.packed.strides[0]
-    matvec, matmul, *_ = tape.native.format(matrix.type)
+    routines = tape.native.format(matrix.type)
     weights, inputs, target = map(address_of, (matrix.packed, x, out))
     tape.keep((matrix, x))
     return [
         Piece(
-            matvec,
-            matmul,
+            routines.matvec,
+            routines.matmul,
             weights + row * stride,
             stride,
             min(step, matrix.rows - row),
@@ -120,6 +121,7 @@ def _pieces(tape: Tape, matrix: Matrix, x: np.ndarray, out: F32x2, task_bytes: i
             x.strides[0],
             target + row * 4,
             matrix.rows * 4,
+            routines.matvec_tokens,
         )
         for row in range(0, matrix.rows, step)
     ]

@@ -85,7 +85,7 @@ class Dispatch:
         row_bytes = tower.slice_bytes // tower.rows
         if layout := layout_of(self._layer, projection):
             part = projection.scales or 0
-            scales, routines = self._layer.towers[part], FormatRoutines(0, 0, 0, 0)
+            scales, routines = self._layer.towers[part], FormatRoutines(0, 0, 0, 0, 0)
             laid_out = kernels.LaidOut(
                 layout_routine(layout, self._tape.native.isa),
                 part,

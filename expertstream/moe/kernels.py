@@ -10,7 +10,7 @@ import numpy as np
 
 from expertstream.compute.intrinsics import at, call_native, fma
 from expertstream.compute.jit import F32x2, I32x1, I32x2, I64x1, I64x2, U8x2, inline, kernel
-from expertstream.compute.native import MANY_TOKENS, FormatRoutines
+from expertstream.compute.native import FormatRoutines
 from expertstream.compute.pool import Workers, share_out
 from expertstream.kernels.activation import Activation, apply_curve, apply_gate
 
@@ -91,7 +91,8 @@ def _multiply(
         stored = (weights, slices[expert, laid.scales_part], laid.line_bytes, laid.scale_line_bytes)
         call_native(laid.routine, (*stored, laid.first_row + row * laid.row_step, *rest))
     else:
-        routine = product.routines.matmul if len(index) >= MANY_TOKENS else product.routines.matvec
+        routines = product.routines
+        routine = routines.matvec if len(index) <= routines.matvec_tokens else routines.matmul
         weights += product.offset + row * product.row_stride
         call_native(routine, (weights, product.row_stride, *rest))
     if len(product.bias):

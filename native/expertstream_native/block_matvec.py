@@ -6,7 +6,7 @@ does the same, so the two agree to the bit.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add
+from operator import add, sub
 from typing import Any
 
 from expertstream_native.activations import ActivationBlock
@@ -22,11 +22,16 @@ from expertstream_native.emit import (
     vector,
 )
 from expertstream_native.formats import BlockFormat
-from expertstream_native.formats.description import Unpacked
+from expertstream_native.formats.description import FloatFormat, Unpacked
 from expertstream_native.isa import PORTABLE, Isa
 from expertstream_native.matmul import Matmul
 
 ROWS = 8
+
+
+def token_tiles(isa: Isa, format: BlockFormat | FloatFormat) -> tuple[int, ...]:
+    """How many tokens may share the unpacking of a block. Sharing is measured on AVX2 alone."""
+    return (4, 3, 2, 1) if format.weights == 256 and isa.name == "avx2" else (1,)
 
 
 def add_block(
@@ -74,23 +79,29 @@ def times_group_sums(
 def emit_matvec(module: Any, isa: Isa, format: BlockFormat) -> None:
     call = Matmul(module, "matvec")
     function = call.function
-    add_blocks = _add_long_blocks if format.weights == 256 else _add_short_blocks
-    with function.loop(0, call.rows, ROWS) as first_row, function.loop(0, call.count) as token:
+    is_long, per_block = format.weights == 256, format.weights // format.input_block
+    with function.loop(0, call.rows, ROWS) as first_row:
         rows = [call.row(first_row + i) for i in range(ROWS)]
         next_rows = rows[0] + call.row_stride * ROWS
-        x_row = call.input(token)
-        total = Variable(function.constant(vector(F32, ROWS), 0))
-        with function.loop(0, call.columns // format.weights) as index:
-            per_block = format.weights // format.input_block
-            xs = [
-                ActivationBlock(x_row, call.columns, format.input_block, index * per_block + i)
-                for i in range(per_block)
-            ]
-            blocks = [row + index * format.nbytes for row in rows]
-            # Fetch the next rows in address order, at the pace at which these are used up.
-            ahead = next_rows + index * (ROWS * format.nbytes)
-            total.set(add_blocks(isa, format, blocks, xs, ahead, total.get()))
-        call.store(token, first_row, total.get())
+        for token, size in function.tiles(call.count, token_tiles(isa, format)):
+            inputs = [call.input(token + t) for t in range(size)]
+            totals = [Variable(function.constant(vector(F32, ROWS), 0)) for _ in inputs]
+            with function.loop(0, call.columns // format.weights) as index:
+                xs = [
+                    ActivationBlock(x, call.columns, format.input_block, index * per_block + i)
+                    for x in inputs
+                    for i in range(per_block)
+                ]
+                blocks = [row + index * format.nbytes for row in rows]
+                # Fetch the next rows in address order, at the pace at which these are used up.
+                ahead = next_rows + index * (ROWS * format.nbytes)
+                if is_long:
+                    _add_long_blocks(isa, format, blocks, xs, ahead, totals)
+                else:
+                    (total,) = totals
+                    total.set(_add_short_blocks(isa, format, blocks, xs, ahead, total.get()))
+            for t, total in enumerate(totals):
+                call.store(token + t, first_row, total.get())
     function.finish()
 
 
@@ -127,9 +138,9 @@ def _add_long_blocks(
     blocks: list[Value],
     xs: list[ActivationBlock],
     ahead: Value,
-    total: Value,
-) -> Value:
-    (x,) = xs
+    totals: list[Variable],
+) -> None:
+    """For a tile of tokens, which share the unpacking."""
     factors = format.factor(isa, blocks)
     min_factors = format.min_factor(isa, blocks) if format.min_factor else None
     prepared = _each_row(blocks, lambda block, _: format.prepare(block))
@@ -137,21 +148,24 @@ def _add_long_blocks(
         pairs = format.scale_pairs(blocks)
         halves = [pair.view(I16)[side::2] for pair in pairs.scales for side in range(2)]
         by_group = concat([_multiplier(isa, format, half) for half in halves]).in_memory()
-        min_sums = times_group_sums(isa, format, pairs.mins, x)
-        for value in (factors, min_factors, min_sums):  # so that the headers need not be kept
+        min_sums = [times_group_sums(isa, format, pairs.mins, x) for x in xs]
+        for value in (factors, min_factors, *min_sums):  # so that the headers need not be kept
             isa.settle(value or factors)
 
     def products(block: Value, row: Value) -> list[Value]:
         (ahead + row * format.nbytes).prefetch(format.nbytes)
         unpacked = format.unpack(isa, block, *(each.of_row(row) for each in prepared))
         if not format.scale_pairs:
-            return _long_products(isa, format, unpacked, x)
+            return _long_products(isa, format, unpacked, xs)
         multipliers = [(by_group + row * 4 + 32 * i).load(I32).splat(8) for i in range(8)]
-        return [_scaled_dot(isa, format, unpacked.codes, x, multipliers)]
+        return _scaled_dots(isa, format, unpacked.codes, xs, multipliers)
 
     sums = [add(*_half_row_sums(each.load())) for each in _each_row(blocks, products)]
-    mins = (min_sums if format.scale_pairs else sums[1], min_factors) if min_factors else ()
-    return add_block(total, x.factor(), sums[0], factors, mins)
+    for t, (x, total) in enumerate(zip(xs, totals, strict=True)):
+        mins: Sequence[Value] = ()
+        if min_factors:
+            mins = min_sums[t] if format.scale_pairs else sums[len(xs) + t], min_factors
+        total.set(add_block(total.get(), x.factor(), sums[t], factors, mins))
 
 
 class _ByRow:
@@ -191,33 +205,43 @@ def _dot(
     return total.total()
 
 
-def _scaled_dot(
-    isa: Isa, format: BlockFormat, codes: list[Value], x: ActivationBlock, multipliers: list[Value]
-) -> Value:
-    return reduce(
-        add, (_dot(isa, format, [codes[i]], x.codes + 32 * i, multipliers[i]) for i in range(8))
-    )
+def _scaled_dots(
+    isa: Isa,
+    format: BlockFormat,
+    codes: list[Value],
+    xs: list[ActivationBlock],
+    multipliers: list[Value],
+) -> list[Value]:
+    totals: list[Value] = []
+    for i, (each, multiplier) in enumerate(zip(codes, multipliers, strict=True)):
+        terms = [_dot(isa, format, [each], x.codes + 32 * i, multiplier) for x in xs]
+        totals = list(map(add, totals, terms)) if totals else terms
+        if len(xs) > 1:  # or the compiler puts the sums off, and runs out of registers
+            for total in totals:
+                isa.settle(total)
+    return totals
 
 
 def _long_products(
-    isa: Isa, format: BlockFormat, unpacked: Unpacked, x: ActivationBlock
+    isa: Isa, format: BlockFormat, unpacked: Unpacked, xs: list[ActivationBlock]
 ) -> list[Value]:
-    """Eight lanes that add up to a block's integer product; then the same for its mins, if any."""
+    """For each token, eight lanes that add up to a block's product; then those of its mins."""
     if unpacked.scales:
         multipliers = [_multiplier(isa, format, each) for each in _spread(isa, unpacked.scales)]
-        products = _scaled_dot(isa, format, unpacked.codes, x, multipliers)
+        products = _scaled_dots(isa, format, unpacked.codes, xs, multipliers)
     else:
-        products = _dot(isa, format, unpacked.codes, x.codes)
+        products = [_dot(isa, format, unpacked.codes, x.codes) for x in xs]
 
-    def times_sums(per_group: Value | None) -> Value:
+    def times_sums(per_group: Value | None, x: ActivationBlock) -> Value:
         sums = x.sums(16).load(I16, 16)
         return isa.dot_pairs(
             per_group.repeat(format.group // 16) if per_group else sums.like(1), sums
         )
 
     if format.offset:
-        products = products - times_sums(unpacked.scales) * format.offset
-    return [products, times_sums(unpacked.mins)] if format.min_factor else [products]
+        offsets = [times_sums(unpacked.scales, x) * format.offset for x in xs]
+        products = list(map(sub, products, offsets))
+    return products + [times_sums(unpacked.mins, x) for x in xs if format.min_factor]
 
 
 def _spread(isa: Isa, scales: Value) -> list[Value]:

@@ -75,6 +75,9 @@ def _format_results(
         matrix = weights, weights.strides[0], ROWS, COLUMNS
         symbol = routine if block > 1 and isa.token_tiles else "matvec"
         run(symbol, *matrix, inputs, inputs.strides[0], index, TOKENS, out, ROWS * 4)
+    for count in (1, 2):  # the tiles that TOKENS does not come to
+        out = results[f"matvec of {count}"] = np.zeros((count, ROWS), np.float32)
+        run("matvec", *matrix, inputs, inputs.strides[0], index, count, out, ROWS * 4)
     return results
 
 

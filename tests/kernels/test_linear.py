@@ -58,7 +58,7 @@ def test_products_match_float64_and_do_not_depend_on_the_batch(new_tape, type, i
     packed, x = ragged_problem(type)
     together = product(new_tape(isa), x, type, packed)
     assert relative_errors(together, x @ dequantized(packed, type).T).max() < 1e-5
-    for tokens in (1, 2, 5):
+    for tokens in range(1, 6):
         assert np.array_equal(
             product(new_tape(isa, 1), x[-tokens:], type, packed), together[-tokens:]
         )
@@ -85,8 +85,8 @@ def test_the_largest_codes_do_not_overflow(new_tape, type):
         largest = np.abs(dequantized(blocks, type)).max(axis=1)
     packed = np.tile(blocks[(largest > 1e-20) & (largest < 1e20)], 256 // FORMATS[type].weights)
     weights = dequantized(packed, type)
-    x = np.repeat(np.float32([[1], [-1], [1], [-1]]), 256, axis=1)
-    for tokens in (2, 4):
+    x = np.repeat(np.float32([[1], [-1], [1], [-1], [1]]), 256, axis=1)
+    for tokens in (2, 4, 5):
         errors = np.abs(product(new_tape(), x[:tokens], type, packed) - x[:tokens] @ weights.T)
         assert (errors < 1e-5 * np.abs(weights).sum(axis=1)).all()
 
