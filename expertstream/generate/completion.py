@@ -149,7 +149,7 @@ class Completion:
             request = self._request or self._begin(client)
             request.allowed = max(request.allowed, len(self.tokens) + 1)
             if not request.deltas:
-                progress = self._progress if request.watched and not self.tokens else None
+                progress = self._progress if request.watched else None
                 client.wait_for(request, self._bell, lambda: request.deltas, progress)
             self._deltas.append(delta := request.deltas.popleft())
             self.tokens.append(delta.piece.token)

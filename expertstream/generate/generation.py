@@ -132,6 +132,7 @@ class Generation(Request):
         self._new.append(Delta(piece, parts, reason))
         self.tokens.append(token)
         self.picked += 1
+        self.watched = False  # the prompt is over
         self.reasoning_tokens += self.pipeline.in_reasoning
         self.finished = reason is not None
 

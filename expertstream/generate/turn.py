@@ -89,6 +89,8 @@ class Turn:
         """Hand out the logits and commit the rows. Returns the requests that failed, and why."""
         failed: dict[Request, BaseException] = {}
         kept, start = [], time.perf_counter()
+        self._share = 1.0  # whether or not the backend has said so
+        self._note_progress()
         for number, (request, rows) in enumerate(self.members.items()):
             try:
                 kept.append(self._deliver(number, request, rows))

@@ -11,6 +11,7 @@ from expertstream.runtime.engine import Engine
 from expertstream.runtime.forward import NativeForward
 from tests import tiny
 from tests.faults.helpers import forget, held_up
+from tests.parrot import Parrot
 
 OPTIONS = {"max_tokens": 30, "seed": 1, "logit_bias": {257: -np.inf}}
 
@@ -144,6 +145,14 @@ def test_progress_runs_in_its_callers_thread_and_holds_up_no_other(model, words)
 
     first, _ = together(model, watched, lambda: (answering(model, words(2, 9))(), other_done.set()))
     assert (heard[0], heard[-1]) == ((first.result(), 0, 300), (first.result(), 300, 300))
+
+
+def test_progress_comes_to_its_end_though_the_backend_reports_none(tiny_gguf):
+    parrot, heard = Parrot(tiny_gguf), []
+    parrot.says("Yes")
+    with parrot.model as model:
+        assert model.generate([1, 2, 3], progress=lambda *now: heard.append(now)).text == "Yes"
+    assert heard == [(0, 3), (3, 3)]
 
 
 def test_each_request_has_its_own_hit_rate(tiny_gguf, words):
