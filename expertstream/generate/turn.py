@@ -41,7 +41,9 @@ class Turn:
 
         def report(share: float) -> None:
             if share == 1 or time.monotonic() >= self._next_report:
-                self._share, self._next_report = share, time.monotonic() + REPORT_SECONDS
+                self._share = share
+                if share * self.rows >= 1:  # the first row's worth is told, however soon it comes
+                    self._next_report = time.monotonic() + REPORT_SECONDS
                 self._note_progress()
                 attend(self)
 
