@@ -13,22 +13,16 @@ from expertstream.errors import InputError, UnsupportedError
 from expertstream.generate.client import Client, PromptProgress
 from expertstream.generate.completion import Completion
 from expertstream.generate.feed import Sequence
-from expertstream.generate.generation import Options
 from expertstream.generate.many import Completions
-from expertstream.generate.pipeline import PROMPT_END_TOKENS, Chat
-from expertstream.generate.prompts import check_progress, check_room, checked_ids
+from expertstream.generate.preparation import Prepared, Preparer, Prompt
+from expertstream.generate.prompts import check_progress
+from expertstream.generate.rendering import Messages, Rendering
 from expertstream.handle import Handle
 from expertstream.runtime.backend import Backend
 from expertstream.runtime.engine import Engine
 from expertstream.settings import resolve
-from expertstream.text import thinking
-from expertstream.text.conversation import prepare_conversation
-from expertstream.text.reply_formats import reply_format
-from expertstream.text.tool_calls import ToolSchemas
 
 T = TypeVar("T")
-Prompt = str | SequenceOf[int]
-Messages = SequenceOf[Mapping[str, Any]]
 
 
 def load(source: str | os.PathLike[str], **knobs: Any) -> "Model":
@@ -40,16 +34,6 @@ def load(source: str | os.PathLike[str], **knobs: Any) -> "Model":
         engine.load()
         on_failure.pop_all()
     return Model(engine)
-
-
-def _with_system(messages: Messages, system: str | None) -> Messages:
-    if system is None or not isinstance(messages, list | tuple) or not messages:
-        return messages  # the template refuses what is not a conversation
-    if not isinstance(system, str):
-        raise InputError(f"system must be a str, not {type(system).__name__}")
-    if isinstance(messages[0], Mapping) and messages[0].get("role") == "system":
-        raise InputError("give the system prompt either as `system` or as a message, not as both")
-    return [{"role": "system", "content": system}, *messages]
 
 
 class Model(Handle):
@@ -106,39 +90,15 @@ class Model(Handle):
         `progress(done, total)` is called often during the prompt, and may raise to cancel.
         """
         given = {"max_tokens": max_tokens, "stop": stop, "logprobs": logprobs, "special": special}
-        return self._completer(progress=progress, **given, **sampling)(prompt, None)
+        return self._completion(self._prepare(prompt, **given, **sampling), progress)
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> Iterator[Completion]:
         """Finished completions, in order, computed in shared passes. Options are as in `generate`.
 
         The prompts are read as room frees up, so there may be any number.
         """
-        complete = self._completer(**options)
-        return self._many(prompts, lambda prompt: complete(prompt, None), "prompts")
-
-    def _many(
-        self, inputs: Iterable[T], make: Callable[[T], Completion], what: str
-    ) -> Iterator[Completion]:
-        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
-            raise InputError(f"give a list or an iterator of {what}, not a {type(inputs).__name__}")
-        return Completions(self._client, self._engine.parallel, inputs, make)
-
-    def _completer(
-        self, progress: PromptProgress | None = None, **given: Any
-    ) -> Callable[[Prompt, Chat | None], Completion]:
-        """Checks the options now, once for any number of prompts."""
-        check_progress(progress)
-        options = Options.checked(self.tokenizer.vocabulary_size, **given)
-
-        def complete(prompt: Prompt, chat: Chat | None) -> Completion:
-            ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
-            ids = checked_ids(ids, self.vocabulary_size)
-            check_room(len(ids), self.context)
-            return Completion(
-                self._client, self.tokenizer, self.context, ids, options, progress, chat
-            )
-
-        return complete
+        progress = options.pop("progress", None)
+        return self._many(prompts, self._preparer.for_prompts(**options), progress, "prompts")
 
     def chat(
         self,
@@ -152,37 +112,23 @@ class Model(Handle):
         **options: Any,
     ) -> Completion:
         """Answer a conversation, through the chat template. Options are as in `generate`."""
-        template = system, tools, reasoning_effort, enable_thinking, template_arguments
-        return self._answerer(*template, **options)(messages)
+        progress = options.pop("progress", None)
+        prepared = self._prepare_chat(
+            messages,
+            system=system,
+            tools=tools,
+            reasoning_effort=reasoning_effort,
+            enable_thinking=enable_thinking,
+            template_arguments=template_arguments,
+            **options,
+        )
+        return self._completion(prepared, progress)
 
     def chat_many(self, conversations: Iterable[Messages], **options: Any) -> Iterator[Completion]:
         """As `generate_many`, from conversations. Options are as in `chat`."""
-        return self._many(conversations, self._answerer(**options), "conversations")
-
-    def _answerer(
-        self,
-        system: str | None = None,
-        tools: Messages | None = None,
-        reasoning_effort: str | None = None,
-        enable_thinking: bool | None = None,
-        template_arguments: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Callable[[Messages], Completion]:
-        complete, format = self._completer(**options), reply_format(self.chat_template.source)
-
-        def answer(messages: Messages) -> Completion:
-            prompt = self.chat_prompt(
-                messages,
-                system=system,
-                tools=tools,
-                reasoning_effort=reasoning_effort,
-                enable_thinking=enable_thinking,
-                template_arguments=template_arguments,
-            )
-            prompt_end = self.tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True)
-            return complete(prompt, Chat(format, prompt_end, ToolSchemas(tools)))
-
-        return answer
+        progress = options.pop("progress", None)
+        prepare = self._preparer.for_chats(self.chat_template, **options)
+        return self._many(conversations, prepare, progress, "conversations")
 
     def chat_prompt(
         self,
@@ -195,10 +141,37 @@ class Model(Handle):
         template_arguments: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The tokens that `chat` would continue. It does not wait for the model to be free."""
-        template = self.chat_template
-        arguments = thinking.template_arguments(
-            template.source, template_arguments, reasoning_effort, enable_thinking
-        )
-        given = _with_system(messages, system)
-        messages, tools = prepare_conversation(template.source, given, tools)
-        return template.encode(messages, tools=tools, **arguments)
+        rendering = Rendering(system, tools, reasoning_effort, enable_thinking, template_arguments)
+        return rendering.prompt(self.chat_template, messages)
+
+    # The request path, which the server and `batch` share. Any thread may call it.
+
+    @cached_property
+    def _preparer(self) -> Preparer:
+        return Preparer(self.tokenizer, self.context, self.vocabulary_size)
+
+    def _prepare(self, prompt: Prompt, /, **options: Any) -> Prepared:
+        return self._preparer.for_prompts(**options)(prompt)
+
+    def _prepare_chat(self, messages: Messages, /, **options: Any) -> Prepared:
+        return self._preparer.for_chats(self.chat_template, **options)(messages)
+
+    def _completion(self, prepared: Prepared, progress: PromptProgress | None = None) -> Completion:
+        check_progress(progress)
+        return Completion(self._client, self.tokenizer, self.context, *prepared, progress)
+
+    def _many(
+        self,
+        inputs: Iterable[T],
+        prepare: Callable[[T], Prepared],
+        progress: PromptProgress | None,
+        what: str,
+    ) -> Iterator[Completion]:
+        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+            raise InputError(f"give a list or an iterator of {what}, not a {type(inputs).__name__}")
+        check_progress(progress)
+
+        def complete(given: T) -> Completion:
+            return self._completion(prepare(given), progress)
+
+        return Completions(self._client, self._engine.parallel, inputs, complete)

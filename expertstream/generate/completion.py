@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from expertstream.errors import InputError
 from expertstream.generate.client import Bell, Client, PromptProgress
-from expertstream.generate.generation import Delta, FinishReason, Generation, Options, Piece
-from expertstream.generate.pipeline import Chat, ReplyPipeline, Rules
+from expertstream.generate.generation import Delta, FinishReason, Generation, Piece
+from expertstream.generate.options import Options
+from expertstream.generate.pipeline import ReplyPipeline, Rules
 from expertstream.generate.reply import Answer, Part, Reasoning
 from expertstream.generate.request import Usage
 from expertstream.text import Tokenizer
@@ -31,14 +32,15 @@ class Completion:
         prompt: list[int],
         options: Options,
         progress: PromptProgress | None,
-        chat: Chat | None = None,
     ) -> None:
         self.prompt_tokens, self.tokens = prompt, list[int]()
         self._open = len(prompt) < context and options.max_tokens != 0
         self.finish_reason: FinishReason | None = None if self._open else "length"
         self._client: Client | None = client
-        self._tokenizer, self._context, self._options = tokenizer, context, options
-        self._progress, self._chat, self._bell = progress, chat, Bell()
+        self._tokenizer, self._context = tokenizer, context
+        # Read as text, a chat's reply is all that the model wrote. `parts` asks for it to be split.
+        self._options = replace(options, rules=replace(options.rules, chat=None))
+        self._progress, self._chat, self._bell = progress, options.rules.chat, Bell()
         self._request: Generation | None = None
         self._deltas: list[Delta] = []
         self._given = 0  # of the deltas

@@ -1,20 +1,18 @@
 """A request that picks its own tokens, and reads them into a reply as it goes."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from expertstream.errors import InputError
-from expertstream.generate.pipeline import ReplyPipeline, Rules
+from expertstream.generate.options import Options
+from expertstream.generate.pipeline import ReplyPipeline
 from expertstream.generate.reply import Part
 from expertstream.generate.request import Request, Usage
 from expertstream.generate.sampler import (
     Sampler,
-    Sampling,
-    check_whole_number,
     log_probabilities,
     ranked,
 )
@@ -39,41 +37,6 @@ class Delta(NamedTuple):
     piece: Piece
     parts: list[Part]
     finish_reason: FinishReason | None
-
-
-@dataclass(frozen=True)
-class Options:
-    sampling: Sampling
-    rules: Rules
-    max_tokens: int | None = None
-    logprobs: int | None = None  # asks for each token's, with so many of the likeliest
-
-    @classmethod
-    def checked(
-        cls,
-        vocabulary_size: int,
-        max_tokens: int | None = None,
-        stop: Sequence[str] | None = None,
-        logprobs: int | None = None,
-        special: bool = False,
-        **sampling: Any,
-    ) -> "Options":
-        """From the arguments of `Model.generate`."""
-        known = [field.name for field in fields(Sampling)]
-        if unknown := sampling.keys() - known:
-            raise InputError(
-                f"there is no option {min(unknown)!r}; the options are max_tokens, stop, logprobs, "
-                f"special, progress, {', '.join(known)}"
-            )
-        for name, value in (("max_tokens", max_tokens), ("logprobs", logprobs)):
-            if value is not None:
-                check_whole_number(name, value)
-        stops = [stop] if isinstance(stop, str) else () if stop is None else stop
-        if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
-            raise InputError(f"stop must be a list of strings that are not empty, not {stop!r}")
-        chosen = Sampling(**{name: value for name, value in sampling.items() if value is not None})
-        chosen.check_vocabulary(vocabulary_size)
-        return cls(chosen, Rules(tuple(stops), special=special), max_tokens, logprobs)
 
 
 class Generation(Request):

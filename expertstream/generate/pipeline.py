@@ -38,13 +38,13 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, text: str, *, last: bool) -> str:
         text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.found = True
-            return text[: min(starts)]
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.found = min(found)
+            return text[:start]
         cut = len(text) if last else self._possible_start(text)
         self._held = text[cut:]
         return text[:cut]
@@ -81,14 +81,19 @@ class ReplyPipeline:
     def in_reasoning(self) -> bool:
         return self._parser is not None and self._parser.in_reasoning
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the reply, if any did."""
+        return self._stops.found or self._answer_stops.found
+
     def push(self, token: int, last: bool) -> tuple[str, list[Part]]:
         """The text and the parts that this token releases."""
         ended = token in self._end_tokens
         last = last or ended
         text = "" if ended else self._stream.push(token)
         text = self._stops.push(text + self._stream.flush() if last else text, last=last)
-        parts = self._split(text, last or self._stops.found)
-        self.stopped = ended or self._stops.found or self._cut
+        parts = self._split(text, last or bool(self._stops.found))
+        self.stopped = ended or self._cut or bool(self._stops.found)
         return text, [part for part in parts if part != Answer("")]
 
     def _split(self, text: str, last: bool) -> list[Part]:
@@ -109,7 +114,7 @@ class ReplyPipeline:
             if self._chat and self._chat.opening and not self.calls:
                 self.refused += part.text
             yield Answer(self._answer_stops.push(part.text, last=False))
-            self._cut = self._answer_stops.found
+            self._cut = bool(self._answer_stops.found)
         elif isinstance(part, ToolCall) and self._chat:
             yield Answer(self._answer_stops.push("", last=True))
             if self._chat.named in (None, part.name):

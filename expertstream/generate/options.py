@@ -1,0 +1,68 @@
+"""How one reply is to be written. Options never change, so any number of replies may share them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from expertstream.errors import InputError
+from expertstream.generate.pipeline import Rules
+from expertstream.generate.sampler import Sampling, check_whole_number
+
+
+class OptionError(InputError):
+    """An option that cannot be used. `param` is the path to it, such as `tools.0.function`."""
+
+    def __init__(self, param: str, message: str) -> None:
+        super().__init__(param, message)
+        self.param = param
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+@dataclass(frozen=True)
+class Options:
+    sampling: Sampling
+    rules: Rules
+    max_tokens: int | None = None
+    logprobs: int | None = None  # asks for each token's, with so many of the likeliest
+
+    @classmethod
+    def checked(
+        cls,
+        vocabulary_size: int,
+        max_tokens: int | None = None,
+        stop: Sequence[str] | None = None,
+        logprobs: int | None = None,
+        special: bool = False,
+        answer_stop: Sequence[str] | None = None,
+        **sampling: Any,
+    ) -> Self:
+        """From the arguments of `Model.generate`."""
+        known = [field.name for field in fields(Sampling)]
+        if unknown := sampling.keys() - known:
+            raise InputError(
+                f"there is no option {min(unknown)!r}; the options are max_tokens, stop, logprobs, "
+                f"special, progress, response_format, regex, choices, {', '.join(known)}"
+            )
+        for name, value in (("max_tokens", max_tokens), ("logprobs", logprobs)):
+            if value is not None:
+                check_whole_number(name, value)
+        rules = Rules(_stops(stop), _stops(answer_stop), special)
+        chosen = Sampling(**{name: value for name, value in sampling.items() if value is not None})
+        chosen.check_vocabulary(vocabulary_size)
+        return cls(chosen, rules, max_tokens, logprobs)
+
+    def nth(self, index: int) -> Self:
+        """For one of several answers to a prompt, which one seed would make all the same."""
+        seed = self.sampling.seed
+        if seed is None:
+            return self
+        return replace(self, sampling=replace(self.sampling, seed=seed + index))
+
+
+def _stops(stop: Sequence[str] | None) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else () if stop is None else stop
+    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+        raise InputError(f"stop must be a list of strings that are not empty, not {stop!r}")
+    return tuple(stops)
