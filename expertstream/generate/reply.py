@@ -7,7 +7,7 @@ from typing import Any
 
 from expertstream.text.markers import Markers
 from expertstream.text.reply_formats import CHANNELS, ReplyFormat
-from expertstream.text.tool_calls import ToolCall, make_call
+from expertstream.text.tool_calls import READERS, ToolCall, make_call, read_json
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,8 @@ class _TagParser(ReplyParser):
                 self._boundary()
 
     def _read_call(self, start: str, last: bool) -> Iterator[Part]:
-        held, end = self._held, self._format.call_end
+        assert self._format.calls
+        held, end = self._held, self._format.calls.end.strip().removeprefix("]")
         # An argument may spell the end marker, so one that leaves the call unreadable is passed.
         places = []
         while end and (at := held.find(end, self._tried)) >= 0:
@@ -156,7 +157,7 @@ class _TagParser(ReplyParser):
             places.append((at, self._tried))
         for at, after in [*places, (len(held), len(held))] if last else places:
             try:
-                calls, rest = self._format.read(held[:at], self._schemas)
+                calls, rest = READERS.get(self._format.name, read_json)(held[:at], self._schemas)
             except (ValueError, RecursionError):
                 continue
             if calls:

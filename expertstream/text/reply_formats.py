@@ -1,57 +1,107 @@
-"""How each family of models marks its reasoning and its tool calls."""
+"""How each family of models marks its reasoning and its tool calls: one description for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from expertstream.text import tool_calls
+from expertstream.text.call_syntax import INDEX, KEY, TYPE, BareKeys, CallSyntax, Keywords, Tags
+from expertstream.text.tool_calls import JSON_TYPES
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     name: str
     signs: tuple[str, ...] = ()  # a template that spells all of these uses the format
+    calls: CallSyntax | None = None  # None if we cannot read the model's calls
     reasoning: tuple[str, str] = ("<think>", "</think>")
-    call_starts: tuple[str, ...] = ()  # empty if we cannot read the model's calls
-    call_end: str | None = None  # None if calls run to the end of the reply
-    read: tool_calls.Reader = tool_calls.read_json
-    around_name: tuple[str, str] = ("", "")  # how a call begins, before and after the tool's name
-    wrapper: tuple[str, ...] = ()  # tags that may stand round the answer
+    wrapper: tuple[str, ...] = ()  # the tags, if any, that open and close the answer
+    fillers: tuple[str, ...] = ()  # other markers that a reply may hold, which say nothing
+    frames_turns: bool = False  # its control tokens also begin and end turns
+
+    @cached_property
+    def markers(self) -> tuple[str, ...]:
+        """All the format's fixed text. Its control tokens are parts of these."""
+        calls = self.calls.texts() if self.calls else ()
+        return tuple(filter(None, (*self.reasoning, *self.wrapper, *self.fillers, *calls)))
+
+    def is_own(self, control: str) -> bool:
+        """Whether an earlier reply's spelling of this control token may stand for the token.
+
+        Never where the token could forge a turn, since a model may have copied it from a user.
+        """
+        return not self.frames_turns and any(control in marker for marker in self.markers)
+
+    @property
+    def call_starts(self) -> tuple[str, ...]:
+        """The markers that open a block of calls, the template's own first."""
+        if not self.calls:
+            return ()
+        return (self.calls.start.removesuffix("[").strip(), *self.calls.other_starts)
 
     def opens_reasoning(self, prompt_end: str) -> bool:
         return prompt_end.rstrip().endswith(self.reasoning[0])
 
     def call_opening(self, name: str | None, *, in_reasoning: bool = False) -> str:
         """Text that, put after the prompt, leaves the model no choice but to call a tool."""
-        before, after = self.around_name
-        opening = self.call_starts[0] + before + (name + after if name else "")
-        return (self.reasoning[1] + "\n\n" if in_reasoning else "") + opening
+        assert self.calls
+        return (self.reasoning[1] + "\n\n" if in_reasoning else "") + self.calls.opening(name)
+
+
+def _objects(start: str, end: str = "", **more: str) -> CallSyntax:
+    """Each call is a JSON object."""
+    syntax = CallSyntax(start, '{"name": "', '", "arguments": ', after_arguments="}", end=end)
+    return replace(syntax, **more)  # type: ignore[arg-type]
+
+
+def _invokes(block: str, prefix: str, arguments: Tags) -> CallSyntax:
+    return CallSyntax(
+        start=f"<{block}>\n",
+        before_name=f'<{prefix}invoke name="',
+        after_name='">\n',
+        arguments=arguments,
+        after_arguments=f"</{prefix}invoke>\n",
+        end=f"</{block}>",
+        between_calls="",
+    )
+
+
+def _dsml(block: str, prefix: str = "｜DSML｜") -> ReplyFormat:
+    arguments = Tags(
+        f'<{prefix}parameter name="',
+        f'" string="{TYPE}">',
+        f"</{prefix}parameter>\n",
+        type_words=dict.fromkeys(JSON_TYPES, "false") | {"string": "true"},
+    )
+    calls = _invokes(prefix + block, prefix, arguments)
+    return ReplyFormat("deepseek-tags", ("｜DSML｜", block + ">"), calls)
 
 
 PLAIN = ReplyFormat("plain")
-CHANNELS = ReplyFormat(
+CHANNELS = ReplyFormat(  # gpt-oss's Harmony, whose messages have a reader of their own
     "channels",
     signs=("<|channel|>", "<|message|>"),
-    call_starts=("<|channel|>",),
-    around_name=("commentary to=functions.", " <|constrain|>json<|message|>"),
+    calls=CallSyntax("<|channel|>", "commentary to=functions.", " <|constrain|>json<|message|>"),
+    reasoning=("<|channel|>analysis<|message|>", "<|end|>"),
+    wrapper=("<|channel|>final<|message|>", "<|end|>"),
+    fillers=("<|start|>assistant",),
+    frames_turns=True,
 )
 GRANITE_LIST = ReplyFormat(
     "granite-list",
     signs=("<|tool_call|>", "<|start_of_role|>"),
-    call_starts=("<|tool_call|>", "<tool_call>"),  # the small models often spell out the second
-    around_name=('[{"name": "', '", "arguments":'),
+    calls=replace(
+        _objects("<|tool_call|>[", "]", between_calls=", "), other_starts=("<tool_call>",)
+    ),
     wrapper=("<response>", "</response>"),
 )
-
-
-def _dsml(block: str) -> ReplyFormat:
-    return ReplyFormat(
-        "deepseek-tags",
-        signs=("｜DSML｜", block + ">"),
-        call_starts=(f"<｜DSML｜{block}>",),
-        call_end=f"</｜DSML｜{block}>",
-        read=tool_calls.read_invoke_tags,
-        around_name=('\n<｜DSML｜invoke name="', '">\n'),
-    )
-
+_M3 = "]<]minimax[>["
+_DEEPSEEK = CallSyntax(
+    start="<｜tool▁calls▁begin｜>",
+    before_name="<｜tool▁call▁begin｜>",
+    after_name="<｜tool▁sep｜>",
+    after_arguments="<｜tool▁call▁end｜>",
+    end="<｜tool▁calls▁end｜>",
+    between_calls="",
+)
 
 # The first that fits is taken.
 FORMATS = (
@@ -60,51 +110,127 @@ FORMATS = (
     ReplyFormat(
         "gemma",
         signs=("<|tool_call>", "<channel|>"),
+        calls=CallSyntax(
+            start="<|tool_call>",
+            before_name="call:",
+            arguments=BareKeys('<|"|>'),
+            end="<tool_call|>",
+            between_blocks="",
+        ),
         reasoning=("<|channel>thought", "<channel|>"),
-        call_starts=("<|tool_call>",),
-        call_end="<tool_call|>",
-        read=tool_calls.read_gemma,
-        around_name=("call:", "{"),
     ),
     ReplyFormat(
         "minimax",
         signs=("<minimax:tool_call>",),
-        call_starts=("<minimax:tool_call>",),
-        call_end="</minimax:tool_call>",
-        read=tool_calls.read_invoke_tags,
-        around_name=('\n<invoke name="', '">\n'),
+        calls=_invokes("minimax:tool_call", "", Tags('<parameter name="', '">', "</parameter>\n")),
     ),
-    _dsml("function_calls"),
-    _dsml("tool_calls"),
     ReplyFormat(
-        "deepseek",
-        signs=("<｜tool▁calls▁begin｜>",),
-        call_starts=("<｜tool▁calls▁begin｜>",),
-        call_end="<｜tool▁calls▁end｜>",
-        read=tool_calls.read_separated,
-        around_name=("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"),
+        "minimax-m3",
+        signs=(_M3,),
+        calls=CallSyntax(
+            start=f"{_M3}<tool_call>\n",
+            before_name=f'{_M3}<invoke name="',
+            after_name='">',
+            arguments=Tags(f"{_M3}<", ">", f"{_M3}</{KEY}>", item="item"),
+            after_arguments=f"{_M3}</invoke>\n",
+            end=f"{_M3}</tool_call>",
+            between_calls="",
+        ),
+        reasoning=("<mm:think>", "</mm:think>"),
+    ),
+    _dsml("function_calls"),  # V3.2
+    _dsml("tool_calls"),  # V4
+    ReplyFormat(
+        "deepseek-fenced",  # V3 and R1
+        signs=("<｜tool▁calls▁begin｜>", "```json"),
+        calls=replace(
+            _DEEPSEEK,
+            before_name="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+            after_name="\n```json\n",
+            after_arguments="\n```<｜tool▁call▁end｜>",
+            between_calls="\n",
+        ),
+    ),
+    ReplyFormat("deepseek", signs=("<｜tool▁calls▁begin｜>",), calls=_DEEPSEEK),  # V3.1
+    ReplyFormat(
+        "kimi",  # K2 and Kimi Linear
+        signs=("<|tool_calls_section_begin|>",),
+        calls=CallSyntax(
+            start="<|tool_calls_section_begin|>",
+            before_name="<|tool_call_begin|>functions.",
+            after_name=f":{INDEX}<|tool_call_argument_begin|>",
+            after_arguments="<|tool_call_end|>",
+            end="<|tool_calls_section_end|>",
+            between_calls="",
+        ),
+    ),
+    ReplyFormat(
+        "kimi-k3",
+        signs=("<|open|>", "<|close|>", "<|sep|>"),
+        calls=CallSyntax(
+            start="<|open|>tools<|sep|>",
+            before_name='<|open|>call tool="',
+            after_name=f'" index="{INDEX}"<|sep|>',
+            arguments=Tags(
+                '<|open|>argument key="',
+                f'" type="{TYPE}"<|sep|>',
+                "<|close|>argument<|sep|>",
+                type_words={name: name for name in JSON_TYPES},
+            ),
+            after_arguments="<|close|>call<|sep|>",
+            end="<|close|>tools<|sep|>",
+            between_calls="",
+        ),
+        reasoning=("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        wrapper=("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
+        fillers=("<|close|>message<|sep|>",),
+        frames_turns=True,
+    ),
+    *(
+        ReplyFormat(
+            "lfm2",
+            signs=(sign,),
+            calls=CallSyntax(
+                start="<|tool_call_start|>[",
+                arguments=Keywords(),
+                end="]<|tool_call_end|>",
+                between_calls=", ",
+            ),
+        )
+        for sign in ("<|tool_call_start|>", "<|tool_list_start|>")  # the first LFM2 prints no calls
+    ),
+    ReplyFormat(
+        "nemotron-list",
+        signs=("<TOOLCALL>",),
+        calls=_objects("<TOOLCALL>[", "]</TOOLCALL>", between_calls=", "),
     ),
     ReplyFormat(
         "glm",
         signs=("<tool_call>", "<arg_key>"),
-        call_starts=("<tool_call>",),
-        call_end="</tool_call>",
-        read=tool_calls.read_key_value_tags,
+        calls=CallSyntax(
+            start="<tool_call>",
+            arguments=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+            end="</tool_call>",
+            between_blocks="",
+        ),
     ),
     ReplyFormat(
-        "qwen-tags",
+        "qwen-tags",  # Qwen3-Coder and later, Nemotron 3, MiMo V2
         signs=("<tool_call>", "<function="),
-        call_starts=("<tool_call>",),
-        call_end="</tool_call>",
-        read=tool_calls.read_function_tags,
-        around_name=("\n<function=", ">\n"),
+        calls=CallSyntax(
+            start="<tool_call>\n",
+            before_name="<function=",
+            after_name=">\n",
+            arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
+            after_arguments="</function>\n",
+            end="</tool_call>",
+            between_blocks="\n",
+        ),
     ),
     ReplyFormat(
-        "qwen-json",  # Granite 4 too
+        "qwen-json",  # Qwen3, Qwen3-Next, Granite 4
         signs=("<tool_call>",),
-        call_starts=("<tool_call>",),
-        call_end="</tool_call>",
-        around_name=('\n{"name": "', '", "arguments":'),
+        calls=_objects("<tool_call>\n", "\n</tool_call>", between_blocks="\n"),
     ),
 )
 

@@ -22,6 +22,16 @@ Schemas = Mapping[str, Any]
 Read = tuple[list[ToolCall], str]
 Reader = Callable[[str, Schemas], Read]
 
+JSON_TYPES = ("string", "boolean", "number", "object", "array", "null")
+
+
+def json_type(value: Any) -> str:
+    kinds = (str, bool, int | float, Mapping, list, object)
+    return next(
+        name for name, kind in zip(JSON_TYPES, kinds, strict=True) if isinstance(value, kind)
+    )
+
+
 _NAME = r"([^\s<>\"{}]+)"
 
 
@@ -176,3 +186,14 @@ class ToolSchemas(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._texts)
+
+
+READERS: dict[str, Reader] = {
+    "gemma": read_gemma,
+    "minimax": read_invoke_tags,
+    "deepseek-tags": read_invoke_tags,
+    "deepseek": read_separated,
+    "deepseek-fenced": read_separated,
+    "glm": read_key_value_tags,
+    "qwen-tags": read_function_tags,
+}
