@@ -1,19 +1,35 @@
 """Checks on what a caller gives as a prompt."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Sized
+from itertools import islice
 
 from expertstream.errors import ContextFullError, InputError
+from expertstream.runtime.backend import Backend
 from expertstream.settings import variable
+from expertstream.text import TokenLimit
+
+MOST_STOPS, LONGEST_STOP = 1024, 4096  # docs/CHAT.md states these
 
 
-def checked_ids(tokens: Iterable[int], vocabulary_size: int) -> list[int]:
-    if isinstance(tokens, bytes | bytearray):
+def context_limit(backend: Backend) -> TokenLimit:
+    """The backend's context, with the advice that an overlong prompt's error gives."""
+    return TokenLimit(backend.context, lambda tokens: f"Or raise {variable('context')}.")
+
+
+def checked_ids(
+    tokens: Iterable[int], vocabulary_size: int, limit: TokenLimit | None = None
+) -> list[int]:
+    if isinstance(tokens, bytes | bytearray | memoryview):
         raise InputError("bytes are neither text nor token ids: decode them, or give a list")
     try:
-        ids = [operator.index(token) for token in tokens]
+        if limit and isinstance(tokens, Sized):
+            limit.check(len(tokens))
+        ids = [operator.index(token) for token in islice(tokens, limit.most + 1 if limit else None)]
     except TypeError:
         raise InputError("tokens must be a list of whole numbers, as tokenize() gives") from None
+    if limit:
+        limit.check(len(ids))
     if not ids:
         raise InputError("there are no tokens to feed; give at least one")
     for token in (min(ids), max(ids)):
@@ -30,6 +46,17 @@ def check_room(tokens: int, context: int) -> None:
             f"{tokens} tokens do not fit the context of {context}. "
             f"Give fewer, or raise {variable('context')}."
         )
+
+
+def checked_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else () if stop is None else stop
+    if isinstance(stops, Sequence) and len(stops) > MOST_STOPS:
+        raise InputError(f"stop may list at most {MOST_STOPS} strings, not {len(stops)}")
+    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+        raise InputError(f"stop must be a list of strings that are not empty, not {stop!r:.200}")
+    if any(len(s) > LONGEST_STOP for s in stops):
+        raise InputError(f"a stop string may have at most {LONGEST_STOP} characters")
+    return tuple(stops)
 
 
 def check_progress(progress: object) -> None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from expertstream.errors import InputError
-from expertstream.text import ChatTemplate, thinking
-from expertstream.text.conversation import prepare_conversation
+from expertstream.text import ChatTemplate, TokenLimit
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -20,19 +19,25 @@ class Rendering:
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     template_arguments: Mapping[str, Any] | None = None
+    continue_final_message: bool = False  # the reply goes on from the last message's text
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> Self:
         """Removes its own from `options`."""
         return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
 
-    def prompt(self, template: ChatTemplate, messages: Messages) -> list[int]:
-        arguments = thinking.template_arguments(
-            template.source, self.template_arguments, self.reasoning_effort, self.enable_thinking
+    def prompt(
+        self, template: ChatTemplate, messages: Messages, limit: TokenLimit | None = None
+    ) -> list[int]:
+        return template.prompt(
+            _with_system(messages, self.system),
+            tools=self.tools,
+            reasoning_effort=self.reasoning_effort,
+            enable_thinking=self.enable_thinking,
+            template_arguments=self.template_arguments,
+            continue_final_message=self.continue_final_message,
+            limit=limit,
         )
-        given = _with_system(messages, self.system)
-        messages, tools = prepare_conversation(template.source, given, self.tools)
-        return template.encode(messages, tools=tools, **arguments)
 
 
 def _with_system(messages: Messages, system: str | None) -> Messages:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from expertstream.errors import CheckpointError, InputError
-from expertstream.text import sandbox
+from expertstream.text import sandbox, thinking
+from expertstream.text.conversation import prepare_conversation
 from expertstream.text.from_folder import named_tokens, read_json, read_text
+from expertstream.text.limits import TokenLimit
 from expertstream.text.markers import Markers, Span
 from expertstream.text.tokenizer import Tokenizer
 
@@ -40,6 +42,33 @@ class ChatTemplate:
         for role, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
             if token is not None:
                 self._variables.setdefault(role, tokenizer.decode([token], special=True))
+
+    def prompt(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        limit: TokenLimit | None = None,
+    ) -> list[int]:
+        """The tokens for a conversation in OpenAI's shape, fitted to this template's habits."""
+        arguments = thinking.template_arguments(
+            self.source, template_arguments, reasoning_effort, enable_thinking
+        )
+        messages, tools = prepare_conversation(self.source, messages, tools)
+        begun = ""
+        if continue_final_message:
+            if messages[-1]["role"] != "assistant":
+                raise InputError("only a final message of the assistant's can be continued")
+            begun = messages.pop()["content"]
+        tokens = self.encode(messages, tools=tools, **arguments)
+        tokens += self._tokenizer.encode(begun, add_bos=False, special=False, limit=limit)
+        if limit:
+            limit.check(len(tokens))
+        return tokens
 
     def render(
         self,

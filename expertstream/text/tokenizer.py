@@ -1,12 +1,21 @@
 """The tokenizer, whichever file format it came from."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from numbers import Integral
 
 from expertstream.errors import InputError
+from expertstream.text.limits import TokenLimit
 from expertstream.text.markers import Markers, Span
 from expertstream.text.vocabularies import Vocabulary
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+USUAL_CHARACTERS = 6  # text with more for each token of a limit is measured before it is copied
+_COUNTED = 1 << 15  # so far past a limit, the error still has the exact count
+_SAMPLE, _SAMPLES = 4096, 32  # characters; and how many samples an estimate takes
+_CUT_COSTS = 16  # tokens that cutting a text blindly may add, as through a marker
 
 
 class Tokenizer:
@@ -31,36 +40,80 @@ class Tokenizer:
         self.adds_bos = adds_bos
         self.end_tokens = end_tokens
 
-    def encode(self, text: str, *, add_bos: bool | None = None, special: bool = True) -> list[int]:
-        """Tokenise `text`. Without `special`, the spelling of a control token is plain text."""
+    def encode(
+        self,
+        text: str,
+        *,
+        add_bos: bool | None = None,
+        special: bool = True,
+        limit: TokenLimit | None = None,
+    ) -> list[int]:
+        """Tokenise `text`. Without `special`, the spelling of a control token is plain text.
+
+        Past a `limit` it raises `ContextFullError`, in time and memory that the limit bounds.
+        """
         if not isinstance(text, str):
             raise InputError(f"text must be a str, not {type(text).__name__}")
-        tokens = self.encode_spans(text, plain=[] if special else [(0, len(text))])
+        tokens = self.encode_spans(text, plain=[] if special else [(0, len(text))], limit=limit)
         if self.bos is not None and (self.adds_bos if add_bos is None else add_bos):
             tokens.insert(0, self.bos)
+        if limit:
+            limit.check(len(tokens))
         return tokens
 
-    def encode_spans(self, text: str, *, plain: Sequence[Span]) -> list[int]:
+    def encode_spans(
+        self, text: str, *, plain: Sequence[Span], limit: TokenLimit | None = None
+    ) -> list[int]:
         """Tokenise `text`, with no BOS, and with no control token from the `plain` spans."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
+        if limit and len(text) > USUAL_CHARACTERS * limit.most + _COUNTED:
+            self.refuse_if_far_over([text], limit)
+        if lone := None if text.isascii() else SURROGATE.search(text):
             raise InputError(
-                f"the text is not valid Unicode: character {error.start} is the lone surrogate "
-                f"{text[error.start]!a}. Give the text as UTF-8"
-            ) from None
+                f"the text is not valid Unicode: character {lone.start()} is the lone surrogate "
+                f"{lone[0]!a}. Give the text as UTF-8"
+            )
         tokens: list[int] = []
+        for stretch in self._stretches(text, plain):
+            tokens += stretch
+            if limit and len(tokens) > limit.most + _COUNTED:
+                raise limit.error(max(len(tokens), self.estimate([text])), estimated=True)
+        return tokens
+
+    def _stretches(self, text: str, plain: Sequence[Span]) -> Iterator[list[int]]:
         position, strip = 0, False
-        for start, end, marker in [*self.markers.find(text, plain), (len(text), len(text), None)]:
+        last = len(text), len(text), None
+        for start, end, marker in chain(self.markers.find(text, plain), [last]):
             between = text[position:start].lstrip() if strip else text[position:start]
             if marker and marker.strips_left:
                 between = between.rstrip()
             if between:
-                tokens += self._vocabulary.encode(between, first=position == 0)
+                yield from self._vocabulary.stretches(between, first=position == 0)
             if marker:
-                tokens.append(marker.token)
+                yield [marker.token]
                 position, strip = end, marker.strips_right
-        return tokens
+
+    def refuse_if_far_over(self, texts: Sequence[str], limit: TokenLimit) -> None:
+        """Raise if these surely pass the limit together. It copies nothing large."""
+        least = 0
+        for text in texts:
+            for start in range(0, len(text), _SAMPLE):
+                least += max(0, self._count(text[start : start + _SAMPLE]) - _CUT_COSTS)
+                if least > limit.most:
+                    raise limit.error(max(least, self.estimate(texts)), estimated=True)
+
+    def estimate(self, texts: Sequence[str]) -> int:
+        """About how many tokens these have, from samples spread evenly over them."""
+        total, sampled, tokens, start = sum(map(len, texts)), 0, 0, 0
+        for text in texts:
+            while start < len(text):
+                sample = text[start : start + _SAMPLE // 4]
+                sampled, tokens = sampled + len(sample), tokens + self._count(sample)
+                start += max(len(sample), total // _SAMPLES)
+            start -= len(text)
+        return total * tokens // max(1, sampled)
+
+    def _count(self, text: str) -> int:
+        return sum(map(len, self._stretches(SURROGATE.sub("?", text), ())))
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`, with control tokens spelled out only if `special`."""

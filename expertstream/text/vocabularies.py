@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import heapq
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Protocol
 
@@ -20,15 +21,17 @@ _INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE_BYTES)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
-_STRETCH, _LONGEST_STRETCH, _NEARBY = 2048, 16384, 64  # in characters
+# In characters.
+_STRETCH, _LONGEST_WORD, _LONGEST_STRETCH, _NEARBY = 2048, 16384, 65536, 64
+_KNOWN_WORDS = 4096
 _WORD_END = re.compile(r"[^\W_](?=\W)")
 
 
 class Vocabulary(Protocol):
-    adds_space: bool  # whether `encode` puts a space before the text
+    adds_space: bool  # whether it puts a space before the text
 
-    def encode(self, text: str, *, first: bool) -> list[int]:
-        """Tokenise `text`; `first` says that no marker came before it."""
+    def stretches(self, text: str, *, first: bool) -> Iterator[list[int]]:
+        """The tokens of `text`, a bounded number at a time. `first`: no marker came before it."""
 
     def token_bytes(self, token: int) -> bytes: ...
 
@@ -49,31 +52,45 @@ class LibraryVocabulary:
         self._byte_level = byte_level
         self.adds_space = adds_space
 
-    def encode(self, text: str, *, first: bool) -> list[int]:
-        tokens: list[int] = []
+    def stretches(self, text: str, *, first: bool) -> Iterator[list[int]]:
         start = 0
         while start < len(text):
             end = self._end_of_stretch(text, start)
-            tokens += self._encode(text[start:end], first and not start)
+            if start:
+                yield self._encode_after(text[start - _NEARBY : start], text[start:end])
+            else:
+                yield self._encode(text[:end], first)
             start = end
-        return tokens
 
     def _end_of_stretch(self, text: str, start: int) -> int:
         """The package holds the GIL, and takes up to 300 bytes a character, so it gets stretches.
 
         They end where a word does, and only where the tokens nearby are the same for it.
         """
-        if self.adds_space or len(text) - start <= 2 * _STRETCH:
+        if len(text) - start <= 2 * _STRETCH:
             return len(text)
-        last = start + _LONGEST_STRETCH
-        ends = [m.end() for m in islice(_WORD_END.finditer(text, start + _STRETCH, last), 32)]
-        for end in ends:
-            before, after = text[end - _NEARBY : end], text[end : end + _NEARBY]
-            apart = self._encode(before, False) + self._encode(after, False)
-            if apart == self._encode(before + after, False):
-                return end
-        # Only a word of thousands of characters is cut through, which may cost it a token.
-        return len(text) if ends else min(last, len(text))
+        last = start + _LONGEST_WORD
+        if not (self.adds_space or _WORD_END.search(text, start + _STRETCH, last)):
+            return min(last, len(text))  # through a word so long, which may cost it a token
+        last = min(start + _LONGEST_STRETCH, len(text))
+        for low in range(start + _STRETCH, last, _LONGEST_WORD):
+            for found in islice(_WORD_END.finditer(text, low, last), 32):
+                end = found.end()
+                before, after = text[end - _NEARBY : end], text[end : end + _NEARBY]
+                apart = self._encode(before, False) + self._encode_after(before, after)
+                if apart == self._encode(before + after, False):
+                    return end
+        return last
+
+    def _encode_after(self, before: str, text: str) -> list[int]:
+        """The tokens of `text` alone, but with no space put before it."""
+        if not self.adds_space:
+            return self._encode(text, False)
+        for lead in (before, "\n", "\0"):  # it takes the space, and must not merge with the text
+            led, both = self._encode(lead, False), self._encode(lead + text, False)
+            if both[: len(led)] == led:
+                return both[len(led) :]
+        return self._encode(text, False)
 
     def _encode(self, text: str, first: bool) -> list[int]:
         pipeline = self._pipeline if first else self._after_marker
@@ -93,12 +110,11 @@ class LibraryVocabulary:
 class LineVocabulary(LibraryVocabulary):
     """Gemma 4's BPE: it merges within lines, and takes a run of line ends whole if it can."""
 
-    def encode(self, text: str, *, first: bool) -> list[int]:
-        tokens: list[int] = []
-        for run in re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE)):
+    def stretches(self, text: str, *, first: bool) -> Iterator[list[int]]:
+        for found in re.finditer(r"[^\n]+|\n+", text):
+            run = found[0].replace(" ", SPACE)
             whole = self._pipeline.token_to_id(run) if run[0] == "\n" else None
-            tokens += super().encode(run, first=first) if whole is None else [whole]
-        return tokens
+            yield from super().stretches(run, first=first) if whole is None else [[whole]]
 
 
 class ScoredVocabulary:
@@ -112,16 +128,39 @@ class ScoredVocabulary:
         self._spellings = spellings
         self._tokens = {spelling: token for token, spelling in enumerate(spellings)}
         self._scores = scores
+        self._known: dict[str, list[int]] = {}  # recent words, since joining is slow
         self.adds_space = adds_space
 
-    def encode(self, text: str, *, first: bool) -> list[int]:
-        tokens: list[int] = []
-        for part in self._join((" " * self.adds_space + text).replace(" ", SPACE)):
-            if part in self._tokens:
-                tokens.append(self._tokens[part])
-            else:
-                tokens += [self._byte_token(byte, part) for byte in part.encode()]
-        return tokens
+    def stretches(self, text: str, *, first: bool) -> Iterator[list[int]]:
+        text = (" " * self.adds_space + text).replace(" ", SPACE)
+        start, pairs = 0, self._pairs
+        while start < len(text):
+            # No token spans two characters that stand together in none, so a word ends there.
+            last = min(start + _LONGEST_WORD, len(text))
+            end = next(
+                (i for i in range(start + 1, last) if text[i - 1 : i + 1] not in pairs), last
+            )
+            if (tokens := self._known.get(word := text[start:end])) is None:
+                parts = self._join(word)
+                if len(word) == _LONGEST_WORD:  # its last parts depend on what follows
+                    parts = parts[: max(1, len(parts) * 7 // 8)]
+                    end = start + sum(map(len, parts))
+                tokens = [token for part in parts for token in self._spell(part)]
+                if len(word) <= _NEARBY:
+                    if len(self._known) >= _KNOWN_WORDS:
+                        self._known.clear()
+                    self._known[word] = tokens
+            yield tokens
+            start = end
+
+    @cached_property
+    def _pairs(self) -> set[str]:
+        return {s[i : i + 2] for s in self._spellings for i in range(len(s) - 1)}
+
+    def _spell(self, part: str) -> list[int]:
+        if part in self._tokens:
+            return [self._tokens[part]]
+        return [self._byte_token(byte, part) for byte in part.encode()]
 
     def token_bytes(self, token: int) -> bytes:
         return _sentencepiece_bytes(self._spellings[token])
