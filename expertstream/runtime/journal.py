@@ -179,7 +179,9 @@ class Journal:
         if path is None:
             raise InputError(f"give a path for the profile, or set {variable('profile')}")
         if not self._store and not self._settings.profile:
-            raise InputError("a grouped model learns a profile only if opened with profile=PATH")
+            raise InputError(
+                "a model that is not streamed learns a profile only if opened with profile=PATH"
+            )
         if path.exists():
             read_profile(path)  # never replace a file of another kind
         blank = Profile(self._name, "", 0.0, np.zeros(self._counts.uses.shape))

@@ -97,7 +97,10 @@ class Ledger:
     def resize(self, nbytes: int | None, slots: int | None) -> None:
         """Set the most that the store may have. It keeps the slices that are worth most."""
         if not (store := self._store):
-            raise InputError("this model runs grouped, so it has no store to resize")
+            raise InputError(
+                "this model computes straight from its file (the grouped path), so it has no "
+                "store to resize; open it with --stream on (stream=True) to have one"
+            )
         layout = self._layout_asked(store.table.layout, nbytes, slots)
         mapped = mapped_bytes(layout, self._needs, self._settings)
         shared = self._plan.shared_bytes + self._plan.mapped_bytes - mapped

@@ -4,7 +4,7 @@ The process and the dense weights come first. The rest is shared: the ledger giv
 scratch what they use, and slots what is left. The plan makes sure that one full context fits.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,7 +24,7 @@ GROWTH = 32 << 20  # for the interpreter: recorded passes, sampling, a request's
 # Streamed, each pass over a prompt reads most experts again. Grouped, more tokens gain little.
 LARGEST_BATCH = {"streamed": 4096, "grouped": 1024}
 LEAST_BATCH, SAMPLE_BATCH = 16, 256
-_SPARE_IN_ADVICE = 8 << 20
+BUDGET_STEP = 16 << 20  # advice names a multiple of this
 
 
 class Machine(NamedTuple):
@@ -97,13 +97,36 @@ def headroom(available: int) -> int:
     return max(available // 10, LEAST_HEADROOM)
 
 
+def own_bytes(needs: Needs, settings: Settings) -> int:
+    """What the process may take for itself, beyond what it has when the plan is made."""
+    growth = GROWTH // 4 if needs.trained_context is None else GROWTH
+    return growth + needs.text_bytes + settings.reserve
+
+
 def make_plan(needs: Needs, settings: Settings, machine: Machine) -> Plan:
+    plan = _draft(needs, settings, machine)
+    if plan.layout and plan.spare_bytes < 0:
+        raise _too_small(plan, needs, settings, machine)
+    return plan
+
+
+def least_budget(needs: Needs, settings: Settings, machine: Machine) -> int:
+    """With a step to spare, since the next process will not be exactly as large as this one."""
+
+    def works(steps: int) -> bool:
+        plan = _draft(needs, replace(settings, memory=steps * BUDGET_STEP), machine)
+        return not plan.layout or plan.spare_bytes >= 0
+
+    return (bisect_left(range(1 << 40), True, lo=1, key=works) + 1) * BUDGET_STEP
+
+
+def _draft(needs: Needs, settings: Settings, machine: Machine) -> Plan:
+    """The plan; or a streamed one with no `spare_bytes`, if the budget is too small."""
     guest, budget = needs.trained_context is None, settings.memory
     if budget is None:
         available = machine.available + machine.resident
         budget = max(0, available - headroom(available) - machine.promised) // (2 if guest else 1)
-    growth = GROWTH // 4 if guest else GROWTH
-    process_bytes = machine.resident + growth + needs.text_bytes + settings.reserve
+    process_bytes = machine.resident + own_bytes(needs, settings)
     bare = Plan(budget, 0, 0, process_bytes, needs.dense_bytes, 0, 0, 0, needs.tower_bytes)
     usual = _usual_context(needs, settings, budget)
     grouped = _with_context(bare, needs, settings, usual, "grouped")
@@ -122,7 +145,7 @@ def make_plan(needs: Needs, settings: Settings, machine: Machine) -> Plan:
     shortest = usual if settings.context or needs.fixed_cache else min(usual, LEAST_CONTEXT)
     plan = _with_context(bare, needs, settings, shortest, "streamed")
     if plan.spare_bytes < 0:
-        raise _too_small(plan, needs, settings)
+        return plan
     # With room for a second step, a prompt's reads still overlap its computing.
     plan = _longest(plan, needs, settings, "streamed", _one_step_bytes(needs))
     if settings.slots:
@@ -241,7 +264,7 @@ def mapped_bytes(layout: Layout, needs: Needs, settings: Settings) -> int:
     return copying + exhausted * per_slice
 
 
-def _too_small(plan: Plan, needs: Needs, settings: Settings) -> BudgetError:
+def _too_small(plan: Plan, needs: Needs, settings: Settings, machine: Machine) -> BudgetError:
     total = plan.budget - plan.spare_bytes
     others = total - plan.least_store_bytes - plan.mapped_bytes
     least = least_layout(
@@ -263,11 +286,12 @@ def _too_small(plan: Plan, needs: Needs, settings: Settings) -> BudgetError:
         "scratch": plan.scratch_bytes,
         "the slots" if settings.slots else "one step's experts": total - others,
     }
-    # A larger budget gets more scratch, and the next process is not exactly as large as this one.
-    enough = round_up(total + (total - others) // 4 + _SPARE_IN_ADVICE, 16 << 20)
+    asked = replace(settings, context=plan.context or None, stream=True)
+    enough = least_budget(needs, asked, machine) >> 20
     listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items() if size)
     context = f" with {variable('context')}={plan.context}" if plan.context else ""
+    flags = f"--memory {enough}M" + (f" --context {plan.context}" if plan.context else "")
     return BudgetError(
         f"a memory budget of {format_size(plan.budget)} is too small: this model needs {listed}. "
-        f"{variable('memory')}={enough >> 20}M would work{context}."
+        f"{variable('memory')}={enough}M would work{context}. As flags: {flags}"
     )

@@ -20,6 +20,7 @@ from expertstream.platform import system
 from expertstream.platform.bus_guard import BusGuard
 from expertstream.platform.interrupts import uninterrupted
 from expertstream.runtime import host
+from expertstream.runtime.advice import context_advice
 from expertstream.runtime.journal import Journal
 from expertstream.runtime.ledger import Ledger
 from expertstream.runtime.meter import Meter
@@ -108,6 +109,10 @@ class Runner:
             if not isinstance(file, MemoryFile):
                 with suppress(ReadError):  # what cannot be mapped cannot fault, and can be streamed
                     guard.watch(file.mapped(), file.fault_address)
+
+    def context_advice(self, tokens: int) -> str:
+        """How to make room for a sequence that is too long. Any thread may ask, at any time."""
+        return context_advice(tokens, self.needs, self.settings, self.plan)
 
     def __enter__(self) -> None:
         if os.getpid() != self._process:

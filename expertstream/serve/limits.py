@@ -20,6 +20,7 @@ class Limits:
     keep_alive_seconds: float = 5
     client_seconds: float = 30  # for a client to send its body, or to take more of a stream
     running: int = RUNNING
+    origins: tuple[str, ...] = ()  # web pages that may call, by CORS
 
     @property
     def places(self) -> int:
