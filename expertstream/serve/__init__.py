@@ -1,10 +1,23 @@
-"""The OpenAI API over HTTP. It needs the `serve` extra.
+"""The OpenAI and Anthropic APIs over HTTP. It needs the `serve` extra.
 
-A request passes `guard`, is parsed by `schema` and made into a prompt by `prepare`, goes to the
-scheduler as an `exchange`, and is written out by `responses` in the `shapes` of the API.
+A request passes `guard`. One of the `protocols` reads it, and `prepare` makes its jobs. Those go to
+the scheduler as an `exchange`, and `sending` writes what the protocol makes of their tokens.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from expertstream.serve.limits import Limits
-from expertstream.serve.server import serve
+
+if TYPE_CHECKING:
+    from expertstream.serve.server import serve
 
 __all__ = ["Limits", "serve"]
+
+
+def __getattr__(name: str) -> Any:
+    """The HTTP libraries are imported late, since `batch` uses the protocols without them."""
+    if name != "serve":
+        raise AttributeError(name)
+    from expertstream.serve.server import serve
+
+    return serve

@@ -19,12 +19,12 @@ from expertstream.serve.failures import ApiError, as_api_error, client_left, sto
 from expertstream.serve.figures import Figures
 from expertstream.serve.guard import OPEN_PATH, Guard
 from expertstream.serve.limits import Limits
-from expertstream.serve.prepare import Order, prepare_chat, prepare_completion
-from expertstream.serve.responses import JsonResponse, error_response, send_stream, send_whole
-from expertstream.serve.schema import ResizeBody, parse
-from expertstream.serve.shapes import shape_of
+from expertstream.serve.protocols import PROTOCOLS, Order
+from expertstream.serve.schema import Json, ResizeBody, parse, read_json
+from expertstream.serve.sending import JsonResponse, send_error, send_stream, send_whole
 
-Prepare = Callable[[Model, bytes], Order]
+# Makes an order of a body, or else the whole response. It runs on the preparing thread.
+Prepare = Callable[[Model, Json], Order | Json]
 _RESIZE_BODY_BYTES = 1024
 
 
@@ -33,7 +33,7 @@ class App:
 
     def __init__(self, model: Model, limits: Limits, api_key: str | None = None) -> None:
         self._model, self.limits = model, limits
-        self._tokenizer = model.tokenizer  # loaded now, while nobody waits
+        _ = model.tokenizer  # loaded now, while nobody waits
         self._started = int(time.time())
         self._admitted = 0
         self._resizing = False
@@ -47,10 +47,12 @@ class App:
             Route("/resize", self._resize, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
-            Route("/v1/chat/completions", _Generating(self, prepare_chat), methods=["POST"]),
-            Route("/v1/completions", _Generating(self, prepare_completion), methods=["POST"]),
+            *(self._queued(path, protocol) for path, protocol in PROTOCOLS.items()),
         ]
         self._guard = Guard(Router(self.routes, redirect_slashes=False), api_key, self._figures)
+
+    def _queued(self, path: str, prepare: Prepare) -> Route:
+        return Route(path, _Queued(self, prepare), methods=["POST"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # with this, the router raises its errors for the guard to shape
@@ -139,8 +141,10 @@ class App:
                 await asyncio.wait([prepared])
                 order = client_left() if prepared.cancelled() else prepared.result()
                 if isinstance(order, ApiError):
-                    return await error_response(order)(scope, receive, send)
-                exchange = Exchange(self._model, order)
+                    return await send_error(order, scope, receive, send)
+                if not isinstance(order, Order):
+                    return await JsonResponse(order)(scope, receive, send)
+                exchange = Exchange(order)
                 self.exchanges.start(exchange)
                 watcher.add_done_callback(lambda _: exchange.cancel(client_left()))
                 await self._respond(exchange, scope, receive, send)
@@ -149,7 +153,9 @@ class App:
         finally:
             self._admitted -= 1
 
-    async def _submit(self, prepare: Prepare, request: Request) -> asyncio.Future[Order | ApiError]:
+    async def _submit(
+        self, prepare: Prepare, request: Request
+    ) -> asyncio.Future[Order | Json | ApiError]:
         body = await self._read(request, self.limits.body_bytes)
         most = self.limits.most_brackets
         if body.count(b"{") + body.count(b"[") > most:
@@ -159,17 +165,16 @@ class App:
     async def _respond(
         self, exchange: Exchange, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        shape = shape_of(exchange, self._model.name, self._tokenizer)
         if exchange.order.stream:
-            await send_stream(exchange, shape, self.limits, scope, receive, send)
+            await send_stream(exchange, self.limits, scope, receive, send)
         else:
-            await send_whole(exchange, shape, scope, receive, send)
+            await send_whole(exchange, scope, receive, send)
 
 
-def _prepare(prepare: Prepare, model: Model, body: bytes) -> Order | ApiError:
+def _prepare(prepare: Prepare, model: Model, body: bytes) -> Order | Json | ApiError:
     """A refusal is returned: raised, its traceback would keep the request until a collection."""
     try:
-        return prepare(model, body)
+        return prepare(model, read_json(body))
     except Exception as error:
         return as_api_error(error)
 
@@ -179,7 +184,7 @@ async def _until_disconnect(receive: Receive) -> None:
         pass
 
 
-class _Generating:
+class _Queued:
     """A route that keeps its place in the queue until its response has been sent."""
 
     def __init__(self, app: App, prepare: Prepare) -> None:

@@ -11,6 +11,7 @@ from expertstream.errors import (
     SettingsError,
     UnsupportedError,
 )
+from expertstream.generate.options import OptionError
 from expertstream.notices import warn
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -61,6 +62,8 @@ def as_api_error(error: BaseException) -> ApiError:
         return ApiError(error.status, error.code, str(error), error.param)
     if isinstance(error, ContextFullError):
         return ApiError(400, "context_length_exceeded", str(error))
+    if isinstance(error, OptionError):
+        return invalid(error.param, str(error))
     if isinstance(error, InputError | SettingsError | BudgetError | UnsupportedError):
         return invalid(None, str(error))
     if isinstance(error, ExpertStreamError):

@@ -43,7 +43,7 @@ class Figures:
         self._statuses[str(status)] += 1
 
     def record(self, exchange: Exchange) -> None:
-        usage, error = exchange.request.usage, exchange.error
+        usage, error = exchange.usage, exchange.error
         outcome = error.code if error else str(exchange.finish_reason)
         if exchange.queued_seconds is not None:
             self._queued.observe(exchange.queued_seconds)
@@ -116,7 +116,7 @@ def _counters(name: str, help: str, label: str, values: dict[str, Any]) -> Metri
 
 
 def _running(exchange: Exchange) -> dict[str, Any]:
-    done, total = exchange.request.progress or (0, None)
+    done, total = exchange.progress or (0, None)
     return {"id": exchange.id, "seconds": exchange.age, "prompt_done": done, "prompt_total": total}
 
 

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from expertstream.serve.failures import ApiError, as_api_error, client_left
 from expertstream.serve.figures import Figures
-from expertstream.serve.responses import error_response
+from expertstream.serve.sending import send_error
 
 OPEN_PATH = "/health"
 
@@ -53,7 +53,7 @@ class Guard:
         except Exception as error:
             failure = as_api_error(error)
         if not started:
-            await error_response(failure)(scope, receive, counting)
+            await send_error(failure, scope, receive, counting)
 
     def _admit(self, headers: Headers) -> None:
         if self._digest is not None:

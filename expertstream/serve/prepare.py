@@ -1,161 +1,103 @@
-"""Turns a request's body into an order for the model. Whatever can be refused is refused here."""
+"""Turns what any protocol asks into jobs for the model."""
 
 from array import array
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from expertstream.generate.generation import Options
-from expertstream.generate.pipeline import PROMPT_END_TOKENS, Chat, Rules
+from expertstream.errors import ContextFullError, InputError
+from expertstream.generate.preparation import Prepared
+from expertstream.generate.prompts import check_room
 from expertstream.model import Model
 from expertstream.serve.failures import ApiError, invalid, unsupported
+from expertstream.serve.jobs import Job
 from expertstream.serve.limits import MOST_HELD_LOGPROBS
-from expertstream.serve.schema import ChatBody, CompletionBody, GenerationBody, parse
+from expertstream.serve.schema import ConversationBody, GenerationBody, Json
 from expertstream.text.reply_formats import reply_format
-from expertstream.text.tool_calls import ToolSchemas
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_SAMPLING = {"temperature", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty"}
 
 
 @dataclass(frozen=True)
-class Order:
-    """All that is kept of a request's body."""
+class Question:
+    """A conversation to answer, in the terms of `Model.chat`. Every protocol makes one."""
 
-    prompt: "array[int]"
-    options: Options
-    stream: bool
-    include_usage: bool
-
-    @property
-    def chat(self) -> Chat | None:
-        """None for a plain completion."""
-        return self.options.rules.chat
-
-
-def prepare_completion(model: Model, raw: bytes) -> Order:
-    body = parse(CompletionBody, raw)
-    prompt = body.prompt
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise unsupported("prompt", "several prompts are not supported; send one a request")
-        prompt = prompt[0]
-    if isinstance(prompt, str):
-        prompt = model.tokenize(prompt)
-    size = model.tokenizer.vocabulary_size
-    if not isinstance(prompt, list) or not all(type(t) is int and 0 <= t < size for t in prompt):
-        raise invalid("prompt", f"prompt must be text, or a list of token ids below {size}")
-    return _order(model, body, prompt, body.max_tokens, body.logprobs, None)
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    response_format: Json | None = None
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    continue_final_message: bool = False
+    max_tokens: int | None = None
+    answer_stop: Sequence[str] = ()
+    logprobs: int | None = None
 
 
-def prepare_chat(model: Model, raw: bytes) -> Order:
-    body = parse(ChatBody, raw)
-    _check_messages(body.messages)
-    if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
-    forced, named = _tool_choice(body.tool_choice, _tool_names(body.tools))
-    tools = [] if body.tool_choice == "none" else body.tools
-    format = reply_format(model.chat_template.source)
-    if tools and not format.call_starts:
+def chat_job(model: Model, question: Question, body: ConversationBody) -> Job:
+    """`body` has the options that are spelled alike in all protocols, and those win."""
+    offered = question.tools and question.tool_choice != "none"
+    if offered and reply_format(model.chat_template.source).calls is None:
         raise unsupported("tools", f"{model.name}'s chat template has no tool calls that we know")
-
-    prompt = model.chat_prompt(
-        body.messages,
-        tools=tools or None,
-        reasoning_effort=body.reasoning_effort,
-        template_arguments=body.chat_template_kwargs,
-    )
-    prompt_end, opening = model.tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True), ""
-    if forced:
-        opening = format.call_opening(named, in_reasoning=format.opens_reasoning(prompt_end))
-        prompt += model.tokenizer.encode(opening, add_bos=False)
-    one_call = bool(named) or not body.parallel_tool_calls
-    chat = Chat(format, prompt_end, ToolSchemas(tools), opening, named, one_call)
-    most = body.max_completion_tokens or body.max_tokens
-    return _order(model, body, prompt, most, body.top_logprobs if body.logprobs else None, chat)
+    options = vars(question) | body.options()
+    with _naming("messages"):
+        return _job(model, model._prepare_chat(options.pop("messages"), **options))
 
 
-def _check_messages(messages: list[dict[str, Any]]) -> None:
-    for index, message in enumerate(messages):
-        where = f"messages.{index}"
-        if message.get("role") not in _ROLES:
-            raise invalid(f"{where}.role", f"{where}.role must be one of {', '.join(_ROLES)}")
-        if message.get("content") is None and message["role"] != "assistant":
-            raise invalid(f"{where}.content", f"{where}.content is missing")
-        for name in ("function_call", "audio"):
-            if message.get(name) is not None:
-                raise unsupported(f"{where}.{name}", f"{where}.{name} is not supported")
+def text_jobs(model: Model, prompts: list[Any], body: GenerationBody, **options: Any) -> list[Job]:
+    """To continue each prompt, which is text or token ids."""
+    prepare = model._preparer.for_prompts(**options, **body.options())
+    size = model.tokenizer.vocabulary_size
+    for prompt in prompts:
+        is_ids = isinstance(prompt, list) and all(type(t) is int and 0 <= t < size for t in prompt)
+        if not (is_ids or isinstance(prompt, str)):
+            raise invalid("prompt", f"a prompt must be text, or a list of token ids below {size}")
+    with _naming("prompt"):
+        try:
+            return [_job(model, prepare(prompt)) for prompt in prompts]
+        except InputError as error:
+            if all(prompts) or isinstance(error, ContextFullError):
+                raise
+            raise invalid("prompt", "the prompt is empty") from None
 
 
-def _tool_names(tools: list[dict[str, Any]]) -> list[str]:
-    names = []
-    for index, tool in enumerate(tools):
-        where = f"tools.{index}"
-        if tool.get("type") != "function":
-            raise unsupported(f"{where}.type", f'{where}.type must be "function"')
-        function = tool.get("function")
-        name = function.get("name") if isinstance(function, dict) else None
-        if not (function and isinstance(name, str) and name):
-            raise invalid(f"{where}.function.name", f"{where}.function needs a name")
-        if not isinstance(function.get("parameters"), dict | None):
-            raise invalid(f"{where}.function.parameters", f"{name}'s parameters must be an object")
-        if function.get("strict"):
-            raise unsupported(
-                f"{where}.function.strict",
-                "strict is not supported, since sampling is not held to a schema; set it to false",
-            )
-        names.append(name)
-    return names
+@contextmanager
+def _naming(param: str) -> Iterator[None]:
+    """Agents look for the code, and some for these first words, to shorten their history."""
+    try:
+        yield
+    except ContextFullError as error:
+        message = f"the prompt is too long for the maximum context length: {error}"
+        raise ApiError(400, "context_length_exceeded", message, param) from None
 
 
-def _tool_choice(choice: Any, names: list[str]) -> tuple[bool, str | None]:
-    """Whether a call is forced, and of which tool."""
-    match choice:
-        case "auto" | "none":
-            return False, None
-        case "required" if names:
-            return True, None
-        case {"type": "function", "function": {"name": str(name)}} if name in names:
-            return True, name
-    raise invalid(
-        "tool_choice",
-        'tool_choice must be "auto" or "none", or with tools "required" or '
-        '{"type": "function", "function": {"name": ...}} that names one of them',
-    )
+def _job(model: Model, prepared: Prepared) -> Job:
+    check_room(len(prepared.prompt) + 1, model.context)  # an answer has at least one token
+    return Job(array("i", prepared.prompt), prepared.options)
 
 
-def _order(
-    model: Model,
-    body: GenerationBody,
-    prompt: list[int],
-    max_tokens: int | None,
-    logprobs: int | None,
-    chat: Chat | None,
-) -> Order:
-    param = "messages" if chat else "prompt"
-    if not prompt:
-        raise invalid(param, "the prompt is empty")
-    if len(prompt) >= model.context:
-        message = (
-            f"the maximum context length is {model.context} tokens, and the prompt has "
-            f"{len(prompt)}. Shorten it, or start the server with a larger --context"
-        )
-        raise ApiError(400, "context_length_exceeded", message, param)
-    if logprobs is not None and not body.stream:
-        most = MOST_HELD_LOGPROBS // (logprobs + 1)
-        if max_tokens and min(max_tokens, model.context - len(prompt)) > most:
+def repeated(jobs: list[Job], n: int) -> list[Job]:
+    """So many answers to each."""
+    return [
+        replace(job, options=job.options.nth(number), repeat=number > 0)
+        for job in jobs
+        for number in range(n)
+    ]
+
+
+def held_whole(model: Model, jobs: list[Job]) -> list[Job]:
+    """Bounds the log-probabilities of answers that are not streamed, and so are kept whole."""
+
+    def bounded(job: Job) -> Job:
+        options = job.options
+        if options.logprobs is None:
+            return job
+        most = max(1, MOST_HELD_LOGPROBS // (options.logprobs + 1) // len(jobs))
+        if options.max_tokens is None:
+            return replace(job, options=replace(options, max_tokens=most))
+        if min(options.max_tokens, model.context - len(job.prompt)) > most:
             message = f"with these logprobs, an answer of over {most} tokens must be streamed"
             raise invalid("max_tokens", message)
-        max_tokens = max_tokens or most
+        return job
 
-    sampling = body.model_dump(include=_SAMPLING, exclude_none=True)
-    if body.top_k is not None:
-        sampling["top_k"] = max(body.top_k, 0)  # vLLM's clients turn it off with -1
-    if penalty := body.repeat_penalty or body.repetition_penalty:
-        sampling["repeat_penalty"] = penalty
-    if body.logit_bias:
-        sampling["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
-    checked = Options.checked(
-        model.tokenizer.vocabulary_size, max_tokens, None, logprobs, **sampling
-    )
-    options = replace(checked, rules=Rules(answer_stop=body.stop, chat=chat))
-    return Order(array("i", prompt), options, body.stream, body.stream_options.include_usage)
+    return [bounded(job) for job in jobs]

@@ -1,39 +1,67 @@
-"""The bodies that routes take. A parameter that is not declared here is refused."""
+"""Reads a request's body. Only what we would get wrong is refused, and all of that at once."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from codecs import BOM_UTF8
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 
+from expertstream.notices import warn
 from expertstream.serve import limits
-from expertstream.serve.failures import ApiError, invalid, unsupported
+from expertstream.serve.failures import ApiError
 
-Stop = Annotated[str, Field(min_length=1, max_length=limits.LONGEST_STOP)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-TopCount = Annotated[int, Field(ge=0, le=limits.MOST_TOP_LOGPROBS)]
-TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
-# Without fail_fast, a long list of mistakes would make as long a list of errors.
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Json = dict[str, Any]
+T = TypeVar("T")
 
-# Features that we lack, with the values that ask for nothing, which clients send by default.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "store": (False,),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
-    "verbosity": ("medium",),
-    "cache_prompt": (True,),
-}
-# Labels for a provider's own records. They ask nothing of the answer.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+_MOST_PROBLEMS = 16  # in one message
+_MOST_NOTED = 256  # so that made-up names fill neither memory nor the log
+_noted: set[str] = set()
+# The group is half of a surrogate pair, which JavaScript leaves when it cuts a text at an emoji.
+_ESCAPE = re.compile(rb"(?i)\\(?:ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2})|\\)")
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+def note_ignored(what: str, name: object) -> None:
+    """Tell the operator, once, of something that clients send and we do not know."""
+    line = f"ignoring the unknown {what} {str(name)[:60]!r}"
+    if line not in _noted and len(_noted) < _MOST_NOTED:
+        _noted.add(line)
+        warn(line)
+
+
+def lacking(why: str) -> PydanticCustomError:
+    """For a validator to raise, when a value asks for a feature that we do not have."""
+    return PydanticCustomError("unsupported", "{why}", {"why": why})
+
+
+def wrong(why: str) -> PydanticCustomError:
+    return PydanticCustomError("invalid", "{why}", {"why": why})
+
+
+def only(*neutral: Any, why: str = "") -> AfterValidator:
+    """Marks a field whose feature we lack. The `neutral` values do not ask for it."""
+
+    def check(value: Any) -> None:
+        if value not in neutral:
+            allowed = f", except as {neutral[0]!r}" if neutral else ""
+            raise lacking(f"not supported{allowed}" + (f"; {why}" if why else ""))
+
+    return AfterValidator(check)
+
+
+class Part(BaseModel):
+    """An object inside a body. Null counts as absent, and unknown keys are passed over."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -43,21 +71,54 @@ class Body(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+class Body(Part):
+    """A whole body. The operator is told of its unknown fields."""
+
+    harmless: ClassVar[frozenset[str]] = frozenset()  # known, and without effect on the answer
+
+    @classmethod
+    def knows(cls, name: str) -> bool:
+        aliases = (field.validation_alias for field in cls.model_fields.values())
+        return (
+            name in cls.model_fields
+            or name in cls.harmless
+            or any(isinstance(alias, AliasChoices) and name in alias.choices for alias in aliases)
+        )
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _unlimited(value: Any) -> Any:
+    return None if value == -1 else value  # as for llama.cpp
+
+
+def _also(*names: str) -> Any:
+    return Field(validation_alias=AliasChoices(*names))
+
+
+# Without fail_fast, a long list of mistakes would make as long a list of errors.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=1)]
+MostTokens = Annotated[Count | None, BeforeValidator(_unlimited)]
+Name = Annotated[str, Field(min_length=1)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=limits.LONGEST_STOP)]],
+    Field(max_length=limits.MOST_STOPS, fail_fast=True),
+    BeforeValidator(_listed),
+]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopCount = Annotated[int, Field(ge=0, le=limits.MOST_TOP_LOGPROBS)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 
 
 class GenerationBody(Body):
-    model: str = ""
+    """What every protocol takes. Other names for a field are llama.cpp's and vLLM's."""
+
+    harmless = frozenset({"model", "user", "metadata", "service_tier", "cache_prompt"})
+
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop: Annotated[list[Stop], Field(max_length=limits.MOST_STOPS, fail_fast=True)] = []
-    logit_bias: Annotated[
-        dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=limits.MOST_BIASES),
-    ] = {}
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
@@ -65,38 +126,59 @@ class GenerationBody(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repeat_penalty: Annotated[float, Field(gt=0)] | None = None  # llama.cpp's name
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None  # vLLM's
+    repeat_penalty: Annotated[
+        float | None, Field(gt=0), _also("repeat_penalty", "repetition_penalty")
+    ] = None
+    logit_bias: Annotated[
+        dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]],
+        Field(max_length=limits.MOST_BIASES),
+    ] = {}
+    regex: Annotated[str | None, _also("regex", "guided_regex")] = None
+    choices: Annotated[Items[str] | None, _also("choices", "guided_choice")] = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _only_what_matters(cls, given: dict[str, Any]) -> dict[str, Any]:
-        for name, neutral in _NEUTRAL.items():
-            if (value := given.pop(name, None)) is not None and value not in neutral:
-                raise unsupported(name, f"{name} is not supported, except as {neutral[0]!r}")
-        if isinstance(given.get("stop"), str):
-            given["stop"] = [given["stop"]]
-        return {name: value for name, value in given.items() if name not in _LABELS}
+    guided_json: Annotated[Any, only(why="use response_format")] = None
+    json_schema: Annotated[Any, only(why="use response_format")] = None
+    structured_outputs: Annotated[Any, only(why="use response_format, regex or choices")] = None
+    grammar: Annotated[Any, only("", why="give a JSON schema, a regex or choices")] = None
+    guided_grammar: Annotated[Any, only(why="give a JSON schema, a regex or choices")] = None
+    min_tokens: Annotated[Any, only(0)] = None
+    ignore_eos: Annotated[Any, only(False)] = None
+    stop_token_ids: Annotated[Any, only([])] = None
+    mirostat: Annotated[Any, only(0)] = None
+    typical_p: Annotated[Any, only(1)] = None
+    use_beam_search: Annotated[Any, only(False)] = None
+
+    def options(self) -> Json:
+        """For the library. Only what the client gave, since the model's file may have defaults."""
+        plain = {"temperature", "top_p", "min_p", "seed", "regex", "choices"}
+        penalties = {"presence_penalty", "frequency_penalty", "repeat_penalty"}
+        given = self.model_dump(include=plain | penalties, exclude_none=True)
+        if self.top_k is not None:
+            given["top_k"] = max(self.top_k, 0)  # vLLM's clients turn it off with -1
+        if self.logit_bias:
+            given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        return given
 
 
-class ChatBody(GenerationBody):
-    messages: Annotated[Objects, Field(min_length=1)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    tools: Objects = []
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+class ConversationBody(GenerationBody):
+    """What every protocol takes beside a conversation."""
 
+    chat_template_kwargs: Json | None = None
+    enable_thinking: bool | None = None
+    continue_final_message: bool | None = None
 
-class CompletionBody(GenerationBody):
-    prompt: Any
-    logprobs: TopCount | None = None
+    def options(self) -> Json:
+        given = {
+            "template_arguments": self.chat_template_kwargs,
+            "enable_thinking": self.enable_thinking,
+            "continue_final_message": self.continue_final_message,
+        }
+        return super().options() | {k: value for k, value in given.items() if value is not None}
 
 
 class ResizeBody(Body):
+    model_config = ConfigDict(extra="forbid")
+
     memory: str | int | None = None
     slots: int | None = None
 
@@ -104,18 +186,40 @@ class ResizeBody(Body):
 B = TypeVar("B", bound=Body)
 
 
-def parse(kind: type[B], body: bytes) -> B:
+def _mended(body: bytes) -> bytearray:
+    mended = bytearray(body.removeprefix(BOM_UTF8))
+    for escape in _ESCAPE.finditer(mended):
+        if escape[1]:
+            mended[escape.start(1) : escape.end(1)] = b"ufffd"
+    return mended
+
+
+def read_json(body: bytes) -> Json:
     try:
-        given = from_json(body, allow_inf_nan=False, cache_strings=False)
+        given = from_json(_mended(body), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"the body is not JSON: {error}") from None
     if not isinstance(given, dict):
         raise ApiError(400, "invalid_json", "the body must be a JSON object")
+    return given
+
+
+def parse(kind: type[B], body: bytes | Json) -> B:
+    given = read_json(body) if isinstance(body, bytes) else body
     try:
-        return kind.model_validate(given)
+        parsed = kind.model_validate(given)
     except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
-    param = ".".join(map(str, first["loc"]))
-    if first["type"] == "extra_forbidden":
-        raise unsupported(param, f"{param} is not a parameter that this server supports")
-    raise invalid(param, f"{param}: {first['msg']}")
+        problems = error.errors(include_input=False, include_url=False)[:_MOST_PROBLEMS]
+    else:
+        for name in list(given)[:_MOST_NOTED]:
+            if not kind.knows(name):
+                note_ignored("field", name)
+        return parsed
+    lacks = problems[0]["type"] in ("unsupported", "extra_forbidden")
+    message = "; ".join(f"{_place(problem)}: {problem['msg']}" for problem in problems)
+    code = "unsupported_parameter" if lacks else "invalid_value"
+    raise ApiError(400, code, message, _place(problems[0]))
+
+
+def _place(problem: ErrorDetails) -> str:
+    return ".".join(str(step)[:60] for step in problem["loc"])

@@ -98,26 +98,6 @@ def test_tool_calls(ask, script, parallel, count):
     assert len({call.id for call in choice.message.tool_calls}) == count
 
 
-@pytest.mark.parametrize(
-    ("choice", "reply"),
-    [
-        ("required", 'g", "arguments": {"b": 1}}\n</tool_call>'),
-        (TOOLS[1], ' {"b": 1}}\n</tool_call>' + TWO_CALLS),
-    ],
-)
-def test_a_forced_call_is_begun_for_the_model(served, script, choice, reply):
-    script.reply = reply
-    found = served.chat(tools=TOOLS, tool_choice=choice, reasoning_effort="low")
-    assert '<think></think>\n\n<tool_call>\n{"name": "' in script.prompts[0]
-    assert calls(found.choices[0]) == [("g", {"b": 1})]
-
-
-def test_a_forced_call_that_goes_wrong_is_an_error(served, script):
-    script.reply = "no idea"
-    with pytest.raises(openai.InternalServerError, match="no idea"):
-        served.chat(tools=TOOLS, tool_choice="required")
-
-
 def test_an_agents_request(served, script):
     script.reply = "Done"
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from expertstream.serve.exchange import Exchange
 from expertstream.serve.limits import MOST_UNSENT
-from expertstream.serve.prepare import prepare_completion
+from expertstream.serve.protocols import PROTOCOLS
 from expertstream.settings import resolve, variable
 from tests.faults.helpers import held_up
 
@@ -45,7 +45,9 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_gives_up_its_place(serve,
 def test_a_client_may_leave_while_its_prompt_is_prepared(serve, script, model, monkeypatch):
     served, begun, go = serve(queue=0, running=1), threading.Event(), threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(model, "tokenize", lambda text: begun.set() or (go.wait() and [1]))
+        patch.setattr(
+            model.tokenizer, "encode", lambda *_, **__: begun.set() or (go.wait() and [1])
+        )
         connection = served.start(PATH, GO)
         begun.wait()
         connection.close()
@@ -81,13 +83,13 @@ def test_a_stream_that_is_not_read_does_not_pile_up_and_holds_up_no_other(model,
             await asyncio.sleep(0.005)
 
     async def fill():
-        exchange = Exchange(model, prepare_completion(model, b'{"prompt": "Go", "stream": true}'))
+        exchange = Exchange(PROTOCOLS[PATH](model, {"prompt": "Go", "stream": True}))
         exchange.start(lambda _: None)
-        await until(lambda: len(exchange.request.deltas) >= MOST_UNSENT)
+        await until(lambda: exchange.usage.answer_tokens >= MOST_UNSENT)
         assert model.generate("Go").text == script.reply
-        assert len((await exchange.take())[0]) == MOST_UNSENT
+        assert len((await exchange.take())[0][0][1]) == MOST_UNSENT
         await until(lambda: exchange.done)
-        assert len((await exchange.take())[0]) == 11
+        assert len((await exchange.take())[0][0][1]) == 11
 
     script.reply = "a" * (MOST_UNSENT + 10)
     asyncio.run(fill())

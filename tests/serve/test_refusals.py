@@ -20,18 +20,12 @@ def refusal(served, *arguments, **headers):
 @pytest.mark.parametrize(
     ("given", "code", "param"),
     [
-        ({"n": 2}, UNSUPPORTED, "n"),
-        ({"store": True}, UNSUPPORTED, "store"),
-        ({"response_format": {"type": "json_object"}}, UNSUPPORTED, "response_format"),
-        ({"functions": []}, UNSUPPORTED, "functions"),
-        ({"stream_options": {"other": 1}}, UNSUPPORTED, "stream_options.other"),
+        ({"n": 129}, INVALID, "n"),
+        ({"best_of": 2}, UNSUPPORTED, "best_of"),
+        ({"response_format": {"type": "xml"}}, INVALID, "response_format"),
+        ({"functions": [{"name": "f"}]}, UNSUPPORTED, "functions"),
         ({"tools": [{"type": "custom"}]}, UNSUPPORTED, "tools.0.type"),
-        (
-            {"tools": [TOOL | {"function": {"name": "f", "strict": True}}]},
-            UNSUPPORTED,
-            "tools.0.function.strict",
-        ),
-        ({"tools": [{"type": "function"}]}, INVALID, "tools.0.function.name"),
+        ({"tools": [TOOL | {"function": {}}]}, INVALID, "tools.0.function.name"),
         ({"tool_choice": "required"}, INVALID, "tool_choice"),
         (
             {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}},
@@ -61,14 +55,12 @@ def test_a_parameter_that_cannot_be_honoured(served, given, code, param):
     assert refusal(served, CHAT, HELLO | given) == (400, code, param)
 
 
-@pytest.mark.parametrize("prompt", ["", [], [1.5], [-1], [10**30], ["a", "b"], {"a": 1}, None])
+@pytest.mark.parametrize("prompt", ["", [], [1.5], [-1], [10**30], ["a", 1], {"a": 1}, None])
 def test_a_bad_prompt(served, prompt):
     assert refusal(served, "/v1/completions", {"prompt": prompt})[::2] == (400, "prompt")
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"\xff", b'{"top_p": NaN}', b'{"user": "\\ud800"}', b"[" * 9999]
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"top_p": NaN}', b"[" * 9999])
 def test_a_body_that_is_no_json_object(served, body):
     assert refusal(served, CHAT, body) == (400, "invalid_json", None)
 

@@ -1,0 +1,21 @@
+"""The protocols. To add one, subclass `Order` in a file of its own, and list it here.
+
+None of this needs HTTP:
+
+    order = PROTOCOLS["/v1/chat/completions"](model, body)
+    ...  # run each of `order.jobs`
+    response = order.whole([Choice.of(generation) for generation in generations])
+"""
+
+from expertstream.serve.protocols.chat import ChatCompletions
+from expertstream.serve.protocols.completions import Completions
+from expertstream.serve.protocols.order import Order
+
+__all__ = ["PROTOCOLS", "Order", "protocol_at"]
+
+PROTOCOLS: dict[str, type[Order]] = {kind.path: kind for kind in (ChatCompletions, Completions)}
+
+
+def protocol_at(path: str) -> type[Order]:
+    """The protocol in whose shape errors at this path, or below it, are given."""
+    return next((kind for start, kind in PROTOCOLS.items() if path.startswith(start)), Order)

@@ -1,0 +1,99 @@
+"""What a protocol has to say: how a body becomes jobs, and how their tokens become a response."""
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+from expertstream.generate.generation import Delta
+from expertstream.model import Model
+from expertstream.serve.failures import ApiError
+from expertstream.serve.jobs import Choice, Job
+from expertstream.serve.prepare import held_whole
+from expertstream.serve.schema import Json
+from expertstream.text.tool_calls import ToolCall
+
+
+class Progress(NamedTuple):
+    """Of a prompt, in tokens."""
+
+    total: int
+    cached: int
+    done: int  # with those cached
+    seconds: float
+
+
+class Counts(NamedTuple):
+    """The tokens of a whole request."""
+
+    prompt: int  # with those cached
+    cached: int
+    answer: int  # with the reasoning
+    reasoning: int
+
+
+class Order(ABC):
+    """One request, in one protocol. Making it checks the body, which it does not keep."""
+
+    path: ClassVar[str]
+    id_prefix: ClassVar[str]
+    names_events: ClassVar[bool] = False  # by their `type`; if not, a stream ends with [DONE]
+    jobs: list[Job]
+    stream: bool
+    wants_progress = False
+
+    def __init__(self, model: Model, body: Json) -> None:
+        self.id, self.created = new_id(self.id_prefix), int(time.time())
+        self.model = model
+        self.read(body)
+        if not self.stream:
+            self.jobs = held_whole(model, self.jobs)
+
+    @abstractmethod
+    def read(self, given: Json) -> None:
+        """Set `jobs` and `stream`, or raise."""
+
+    @abstractmethod
+    def whole(self, choices: Sequence[Choice]) -> Json:
+        """The response, if it is not streamed. There is a choice for each job."""
+
+    @classmethod
+    def error_body(cls, error: ApiError) -> Json:
+        return error.body
+
+    # A stream's events. `progress` is None while the request is queued.
+
+    def opening(self, progress: Progress | None) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def events(self, job: int, deltas: Sequence[Delta]) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def alive(self, progress: Progress | None, quiet_seconds: float) -> Iterable[Json]:
+        """Events that add nothing. Many clients time out unless data comes; comments do not do."""
+
+    @abstractmethod
+    def closing(self, choices: Sequence[Choice]) -> Iterable[Json]: ...
+
+    def failing(self, error: ApiError) -> Iterator[Json]:
+        yield self.error_body(error)
+
+    def counts(self, choices: Sequence[Choice]) -> Counts:
+        firsts = [c.usage for job, c in zip(self.jobs, choices, strict=True) if not job.repeat]
+        return Counts(
+            sum(usage.prompt_tokens for usage in firsts),
+            sum(usage.cached_tokens for usage in firsts),
+            sum(choice.usage.answer_tokens for choice in choices),
+            sum(choice.reasoning_tokens for choice in choices),
+        )
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
