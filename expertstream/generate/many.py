@@ -1,16 +1,19 @@
-"""Many completions at once, given back in the order in which they were asked for."""
+"""Many requests at once, given back in the order in which they were asked for."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from expertstream.errors import ExpertStreamError
-from expertstream.generate.client import Bell, Client
+from expertstream.generate.client import Bell, Client, PromptProgress
 from expertstream.generate.completion import Completion
+from expertstream.generate.request import Request
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Request)
 _END: Any = object()
 LEAD = 4  # times as many as run at once may be held, finished, behind one that is slow
+GROUP_SEQUENCES, GROUP_TOKENS = 512, 1 << 15  # enough to fill several of the largest passes
 
 
 class Completions(Generic[T]):
@@ -66,3 +69,48 @@ class Completions(Generic[T]):
         """Cancel the rest. Dropping the iterator does so too."""
         self._inputs, self._running = iter(()), []
         self._queue.clear()
+
+
+def in_groups(sequences: Iterable[list[int]]) -> Iterator[list[list[int]]]:
+    """So that any number can be run a group at a time, in bounded memory."""
+    group, tokens = [], 0
+    for sequence in sequences:
+        group.append(sequence)
+        tokens += len(sequence)
+        if len(group) == GROUP_SEQUENCES or tokens >= GROUP_TOKENS:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
+
+
+def run_together(
+    client: Client,
+    make: Callable[[T, Callable[[], object]], R],
+    inputs: Iterable[T],
+    progress: PromptProgress | None = None,
+) -> list[R]:
+    """Make a request of each input, and run all to their ends. An error in one ends them all.
+
+    `progress` is for a single input.
+    """
+    bell = Bell()
+    requests = [make(given, bell.ring) for given in inputs]
+    try:
+        for request in requests:
+            request.watched, request.bulk = progress is not None, len(requests) > 1
+        client.submit(*requests)
+        for request in requests:
+            if not request.ended or request.error or progress:
+                _wait_for_end(client, request, bell, progress)
+    except BaseException:
+        for request in requests:
+            client.cancel(request)
+        raise
+    return requests
+
+
+def _wait_for_end(
+    client: Client, request: Request, bell: Bell, progress: PromptProgress | None
+) -> None:
+    client.wait_for(request, bell, lambda: request.ended and not request.error, progress)

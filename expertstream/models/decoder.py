@@ -82,9 +82,9 @@ class Decoder:
             if (ids := self.layers[number][-1].guess(p, x)) is not None:
                 p.path.expect(p, number, ids)
 
-    def head(self, p: Pass, x: F32x2) -> F32x2:
-        """Logits, [rows, vocabulary]."""
-        logits = linear(p, self.final_norm(p, x), self.output)
+    def head(self, p: Pass, hidden: F32x2) -> F32x2:
+        """Logits, [rows, vocabulary], from what `final_norm` makes of the stream."""
+        logits = linear(p, hidden, self.output)
         scale(p, logits, self.logit_scale)
         if self.logit_cap:
             soft_cap(p, logits, self.logit_cap)

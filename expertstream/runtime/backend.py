@@ -40,6 +40,7 @@ class Rows(NamedTuple):
     drafts: int  # how many of the last may be taken back
     prompt: bool
     request: int  # for the trace
+    hidden: bool = False  # in place of logits, it wants the hidden state that they are made from
 
 
 class Forward(Protocol):
@@ -68,6 +69,7 @@ class Backend(Protocol):
     runner: Runner
     context: int
     vocabulary_size: int
+    hidden_size: int
     parallel: int  # the most sequences in a pass
 
     def new_state(self) -> State: ...

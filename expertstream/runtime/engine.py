@@ -37,6 +37,7 @@ class Engine:
         self.checkpoint, towers = checkpoint, find_towers(checkpoint)
         self.decoder = build_decoder(checkpoint, towers)
         self.vocabulary_size, self.context = self.decoder.vocabulary_size, 0
+        self.hidden_size = self.decoder.source.width
         self.parallel = settings.parallel or MOST_SEQUENCES
         self.layout, self._weights = self.decoder.source.cache, self.decoder.source.weights
         self.runner = Runner(checkpoint, towers, expert_activation(checkpoint), settings)

@@ -70,27 +70,32 @@ class NativeForward:
         rows = range(*self._first_row[sequence : sequence + 2])
         outputs = range(*self._first_output[sequence : sequence + 2])
         self._require_finite(self._body.tape.first_fault(rows, outputs))
+        hidden = self._rows[sequence].hidden
         for output in outputs:
             head, row = self._body, output
             if head.logits is None:
                 if not self._head or output not in self._in_head:
-                    self._head = self._run_head(output)
+                    self._head = self._run_head(output, outputs.stop if hidden else None)
                 head, row = self._head, output - self._in_head.start
                 self._require_finite(head.tape.first_fault(range(row, row + 1)))
-            assert head.logits is not None
-            yield head.logits[row]
+            assert head.hidden is not None and head.logits is not None
+            if hidden and not np.isfinite(head.hidden[row]).all():
+                self._require_finite(OUTPUT_LAYER)
+            yield (head.hidden if hidden else head.logits)[row]
 
     def _require_finite(self, layer: int | None) -> None:
         if layer is not None:
             place = "the output layer" if layer == OUTPUT_LAYER else f"layer {layer}"
             raise not_finite(self._checkpoint, f", first in {place}")
 
-    def _run_head(self, first: int) -> Recording:
+    def _run_head(self, first: int, hidden_until: int | None) -> Recording:
+        """For as many outputs as it holds. Those that want no logits skip the output matrix."""
         head = self._head or self._take_head(self._first_output[-1] - first)
-        self._in_head = range(first, min(first + len(head.x), self._first_output[-1]))
+        stop = hidden_until or self._first_output[-1]
+        self._in_head = range(first, min(first + len(head.x), stop))
         head.x[: len(self._in_head)] = self._body.x[first : self._in_head.stop]
         head.tape.begin(len(self._in_head))
-        self._run_dense(head, head.forward)
+        self._run_dense(head, head.to_hidden if hidden_until else head.forward)
         return head
 
     def _run_dense(self, recording: Recording, ops: range) -> None:

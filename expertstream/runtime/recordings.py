@@ -31,8 +31,10 @@ ALWAYS = (Key(1), Key(1, head=True))
 class Recording:
     tape: Pass
     x: F32x2  # the residual stream: what the layers leave, and what the head takes
+    hidden: F32x2 | None  # the stream after the final norm
     logits: F32x2 | None
     forward: range  # its ops
+    to_hidden: range  # those of them that come before the output matrix
     replay: range
     scratch: Region | None
     resident: bool = False
@@ -70,8 +72,11 @@ class Recordings:
         else:
             x = decoder.embed(p)
             decoder.run_layers(p, x, range(len(decoder.layers)))
-        logits = decoder.head(p, x) if key.head or key in ALWAYS else None
-        recording = Recording(p, x, logits, range(len(p)), p.record_replay(), scratch)
+        hidden = decoder.final_norm(p, x) if key.head or key in ALWAYS else None
+        to_hidden = range(len(p))
+        logits = None if hidden is None else decoder.head(p, hidden)
+        ops = range(len(p)), to_hidden, p.record_replay()
+        recording = Recording(p, x, hidden, logits, *ops, scratch)
         p.seal()
         return recording
 
