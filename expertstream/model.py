@@ -15,7 +15,7 @@ from expertstream.generate.completion import Completion
 from expertstream.generate.feed import Sequence
 from expertstream.generate.many import Completions
 from expertstream.generate.preparation import Prepared, Preparer, Prompt
-from expertstream.generate.prompts import check_progress
+from expertstream.generate.prompts import check_progress, context_limit
 from expertstream.generate.rendering import Messages, Rendering
 from expertstream.handle import Handle
 from expertstream.runtime.backend import Backend
@@ -41,6 +41,7 @@ class Model(Handle):
         self._engine, self._runner = engine, engine.runner
         self.name = engine.checkpoint.name
         self.context = engine.context
+        self._limit = context_limit(engine)
         self.vocabulary_size = engine.vocabulary_size
         self._client = Client(engine)
 
@@ -109,6 +110,7 @@ class Model(Handle):
         reasoning_effort: str | None = None,
         enable_thinking: bool | None = None,
         template_arguments: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **options: Any,
     ) -> Completion:
         """Answer a conversation, through the chat template. Options are as in `generate`."""
@@ -120,6 +122,7 @@ class Model(Handle):
             reasoning_effort=reasoning_effort,
             enable_thinking=enable_thinking,
             template_arguments=template_arguments,
+            continue_final_message=continue_final_message,
             **options,
         )
         return self._completion(prepared, progress)
@@ -139,16 +142,18 @@ class Model(Handle):
         reasoning_effort: str | None = None,
         enable_thinking: bool | None = None,
         template_arguments: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """The tokens that `chat` would continue. It does not wait for the model to be free."""
-        rendering = Rendering(system, tools, reasoning_effort, enable_thinking, template_arguments)
-        return rendering.prompt(self.chat_template, messages)
+        options = tools, reasoning_effort, enable_thinking, template_arguments
+        rendering = Rendering(system, *options, continue_final_message)
+        return rendering.prompt(self.chat_template, messages, self._limit)
 
     # The request path, which the server and `batch` share. Any thread may call it.
 
     @cached_property
     def _preparer(self) -> Preparer:
-        return Preparer(self.tokenizer, self.context, self.vocabulary_size)
+        return Preparer(self.tokenizer, self._limit, self.vocabulary_size)
 
     def _prepare(self, prompt: Prompt, /, **options: Any) -> Prepared:
         return self._preparer.for_prompts(**options)(prompt)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from expertstream.errors import InputError
 from expertstream.generate.pipeline import Rules
+from expertstream.generate.prompts import checked_stops
 from expertstream.generate.sampler import Sampling, check_whole_number
 
 
@@ -48,7 +49,7 @@ class Options:
         for name, value in (("max_tokens", max_tokens), ("logprobs", logprobs)):
             if value is not None:
                 check_whole_number(name, value)
-        rules = Rules(_stops(stop), _stops(answer_stop), special)
+        rules = Rules(checked_stops(stop), checked_stops(answer_stop), special)
         chosen = Sampling(**{name: value for name, value in sampling.items() if value is not None})
         chosen.check_vocabulary(vocabulary_size)
         return cls(chosen, rules, max_tokens, logprobs)
@@ -59,10 +60,3 @@ class Options:
         if seed is None:
             return self
         return replace(self, sampling=replace(self.sampling, seed=seed + index))
-
-
-def _stops(stop: Sequence[str] | None) -> tuple[str, ...]:
-    stops = [stop] if isinstance(stop, str) else () if stop is None else stop
-    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
-        raise InputError(f"stop must be a list of strings that are not empty, not {stop!r}")
-    return tuple(stops)

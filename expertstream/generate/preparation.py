@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from expertstream.generate.options import OptionError, Options
 from expertstream.generate.pipeline import PROMPT_END_TOKENS, Chat
-from expertstream.generate.prompts import check_room, checked_ids
+from expertstream.generate.prompts import checked_ids
 from expertstream.generate.rendering import Messages, Rendering
-from expertstream.text import ChatTemplate, Tokenizer
+from expertstream.text import ChatTemplate, Tokenizer, TokenLimit
 from expertstream.text.reply_formats import reply_format
 from expertstream.text.tool_calls import ToolSchemas
 
@@ -26,8 +26,8 @@ class Prepared(NamedTuple):
 class Preparer:
     """Each method checks its options at once, and returns a function for any number of inputs."""
 
-    def __init__(self, tokenizer: Tokenizer, context: int, vocabulary_size: int) -> None:
-        self._tokenizer, self._context, self._vocabulary_size = tokenizer, context, vocabulary_size
+    def __init__(self, tokenizer: Tokenizer, limit: TokenLimit, vocabulary_size: int) -> None:
+        self._tokenizer, self._limit, self._vocabulary_size = tokenizer, limit, vocabulary_size
 
     def for_prompts(self, **given: Any) -> Callable[[Prompt], Prepared]:
         options = self._options(given)
@@ -50,7 +50,7 @@ class Preparer:
             raise OptionError("tools", "this model's chat template has no tool calls that we know")
 
         def prepare(messages: Messages) -> Prepared:
-            prompt, opening = rendering.prompt(template, messages), ""
+            prompt, opening = rendering.prompt(template, messages, self._limit), ""
             end = tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True)
             if forced:
                 opening = format.call_opening(named, in_reasoning=format.opens_reasoning(end))
@@ -69,10 +69,9 @@ class Preparer:
         return Options.checked(self._tokenizer.vocabulary_size, **given)
 
     def _ids(self, prompt: Prompt) -> list[int]:
-        ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        ids = checked_ids(ids, self._vocabulary_size)
-        check_room(len(ids), self._context)
-        return ids
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt, limit=self._limit)
+        return checked_ids(prompt, self._vocabulary_size, self._limit)
 
 
 def _tool_choice(choice: Any, tools: Messages | None) -> tuple[bool, str | None]:
