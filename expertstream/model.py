@@ -7,16 +7,20 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from expertstream import text
 from expertstream.checkpoint import open_checkpoint
 from expertstream.errors import InputError, UnsupportedError
 from expertstream.generate.client import Client, PromptProgress
 from expertstream.generate.completion import Completion
+from expertstream.generate.embedding import embed_all
 from expertstream.generate.feed import Sequence
 from expertstream.generate.many import Completions
 from expertstream.generate.preparation import Prepared, Preparer, Prompt
-from expertstream.generate.prompts import check_progress, context_limit
+from expertstream.generate.prompts import check_progress, checked_ids, context_limit
 from expertstream.generate.rendering import Messages, Rendering
+from expertstream.generate.scoring import RecentScores, score_all
 from expertstream.handle import Handle
 from expertstream.runtime.backend import Backend
 from expertstream.runtime.engine import Engine
@@ -43,7 +47,7 @@ class Model(Handle):
         self.context = engine.context
         self._limit = context_limit(engine)
         self.vocabulary_size = engine.vocabulary_size
-        self._client = Client(engine)
+        self._client, self._recent_scores = Client(engine), RecentScores()
 
     def _call(self, function: Callable[[], T]) -> T:
         return self._client.call(function)
@@ -149,6 +153,27 @@ class Model(Handle):
         rendering = Rendering(system, *options, continue_final_message)
         return rendering.prompt(self.chat_template, messages, self._limit)
 
+    def score(self, tokens: Prompt, *, progress: PromptProgress | None = None) -> np.ndarray:
+        """The float32 log-probability of each token after the first, given those before it."""
+        check_progress(progress)
+        return next(score_all(self._client, self._recent_scores, [self._ids(tokens)], progress))
+
+    def score_many(self, sequences: Iterable[Prompt]) -> Iterator[np.ndarray]:
+        """As `score`, in order, computed in shared passes. A common start is computed once."""
+        _check_several(sequences, "sequences")
+        return score_all(self._client, self._recent_scores, map(self._ids, sequences))
+
+    def embed(self, texts: Iterable[Prompt], *, pooling: str = "mean") -> np.ndarray:
+        """A float32 row of unit length for each text: its tokens' `mean` state, or the `last`."""
+        _check_several(texts, "texts")
+        return embed_all(self._client, map(self._ids, texts), pooling, self._engine.hidden_size)
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        """Ids need no tokenizer, which some files lack."""
+        if isinstance(prompt, str):
+            return self._prepare(prompt).prompt
+        return checked_ids(prompt, self.vocabulary_size, self._limit)
+
     # The request path, which the server and `batch` share. Any thread may call it.
 
     @cached_property
@@ -172,11 +197,15 @@ class Model(Handle):
         progress: PromptProgress | None,
         what: str,
     ) -> Iterator[Completion]:
-        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
-            raise InputError(f"give a list or an iterator of {what}, not a {type(inputs).__name__}")
+        _check_several(inputs, what)
         check_progress(progress)
 
         def complete(given: T) -> Completion:
             return self._completion(prepare(given), progress)
 
         return Completions(self._client, self._engine.parallel, inputs, complete)
+
+
+def _check_several(inputs: object, what: str) -> None:
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        raise InputError(f"give a list or an iterator of {what}, not a {type(inputs).__name__}")

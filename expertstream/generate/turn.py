@@ -21,7 +21,7 @@ def next_rows(request: Request, room: int) -> Rows:
     draft = request.draft[: room - count] if count == left else []
     outputs = max(0, start + count - request.position) + len(draft)
     tokens, prompt = request.tokens[start : start + count] + draft, request.in_prompt or left > 1
-    return Rows(state, tokens, outputs, len(draft), prompt, request.number)
+    return Rows(state, tokens, outputs, len(draft), prompt, request.number, request.hidden)
 
 
 class Turn:
