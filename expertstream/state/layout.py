@@ -18,6 +18,7 @@ class Entries:
     size: int
     window: int | None
     offset: int
+    step: int = 1  # so many positions share an entry, which is in the page of the last
 
     @property
     def width(self) -> int:
@@ -25,11 +26,11 @@ class Entries:
 
     @property
     def nbytes(self) -> int:
-        return self.heads * PAGE * self.width * 2
+        return self.heads * -(-PAGE // self.step) * self.width * 2
 
     def within(self, page: np.ndarray) -> np.ndarray:
-        """[head, position, bytes]"""
-        return page[self.offset : self.offset + self.nbytes].reshape(self.heads, PAGE, -1)
+        """[head, entry, bytes]"""
+        return page[self.offset :][: self.nbytes].reshape(self.heads, -1, self.width * 2)
 
 
 class Recurrent(NamedTuple):
@@ -57,6 +58,13 @@ class CacheLayout:
         else:
             self.paged.append(entries := Entries(heads, size, None, self.page_bytes))
             self.page_bytes += entries.nbytes
+        return entries
+
+    def pooled(self, size: int, step: int) -> Entries:
+        """One entry for each block of `step` positions, which must divide a page or be pages."""
+        assert PAGE % step == 0 or step % PAGE == 0
+        self.paged.append(entries := Entries(1, size, None, self.page_bytes, step))
+        self.page_bytes += entries.nbytes
         return entries
 
     def state(self, *shape: int) -> Recurrent:
