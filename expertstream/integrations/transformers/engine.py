@@ -11,6 +11,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from expertstream.checkpoint import Checkpoint, open_checkpoint
+from expertstream.errors import UnsupportedError
 from expertstream.integrations.transformers.loading import load_model
 from expertstream.integrations.transformers.widening import WidenedProducts
 from expertstream.kernels.attention import PAGE
@@ -21,6 +22,8 @@ from expertstream.runtime.runner import Runner
 from expertstream.settings import Settings, resolve
 from expertstream.state.pages import common_length
 from expertstream.text import tokenizer_memory_estimate
+
+MOST_OUTPUTS = 64  # in a pass: transformers makes all their logits at once
 
 
 def load(source: str | os.PathLike[str], **knobs: Any) -> Model:
@@ -42,7 +45,7 @@ class TorchEngine:
         self._model = load_model(checkpoint, settings, {}, tokenizer_memory_estimate(checkpoint))
         self.runner: Runner = self._model.expertstream.runner
         self.context = self.runner.plan.context
-        self.vocabulary_size: int = self._model.get_input_embeddings().weight.shape[0]
+        self.vocabulary_size, self.hidden_size = self._model.get_input_embeddings().weight.shape
         arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"
         self._keeps_some_logits = "logits_to_keep" in arguments
@@ -120,22 +123,38 @@ class TorchEngine:
         self._cache, self.held = getattr(output, self._cache_name), held + tokens
         return logits.numpy()[len(logits) - outputs :]
 
+    def hidden_states(self, tokens: list[int], outputs: int, report: Report | None) -> np.ndarray:
+        """As `advance`, but what goes into the output matrix."""
+        seen: list[torch.Tensor] = []
+        if (head := self._model.get_output_embeddings()) is not None:
+            with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+                self.advance(tokens, outputs, report)
+        if not seen:
+            raise UnsupportedError(
+                f"{self.checkpoint.name} does not show its last hidden state under transformers, "
+                "so it gives no embeddings"
+            )
+        return seen[0][0, seen[0].shape[1] - outputs :].float().numpy()
+
 
 class _State:
     """What the engine's cache holds, for as long as this sequence has it."""
 
     def __init__(self, engine: TorchEngine) -> None:
         self._engine, self.marks = engine, set[int]()
+        self._first_output = 0  # the position from which logits are wanted
 
     @property
     def tokens(self) -> list[int]:
         return self._tokens if self._engine.owner is self else []
 
     def resume(self, tokens: list[int], answering: bool = False) -> None:
+        self._first_output = max(self._first_output, len(tokens))
         self._engine.rewind(tokens)
         self._engine.owner, self._tokens = self, self._engine.held
 
     def cut(self, rows: int) -> int:
+        rows = min(rows, max(0, self._first_output - len(self.tokens)) + MOST_OUTPUTS)
         return rows if self._engine.resumes or not self.tokens else 1
 
     def reserve(self, tokens: list[int], more: bool = False) -> bool:
@@ -158,7 +177,8 @@ class _Forward:
         self._engine, self._rows, self._logits = engine, rows, np.zeros(0)
 
     def advance(self, report: Report | None, pausing: bool) -> bool:
-        self._logits = self._engine.advance(self._rows.tokens, self._rows.outputs, report)
+        run = self._engine.hidden_states if self._rows.hidden else self._engine.advance
+        self._logits = run(self._rows.tokens, self._rows.outputs, report)
         return True
 
     def asked(self) -> np.ndarray:
