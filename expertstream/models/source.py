@@ -28,7 +28,10 @@ class Source:
         self.weights = Weights(checkpoint, towers, tensor_names)
         self.cache = CacheLayout()
         self.width = settings.count("embedding_length")
-        self.epsilon = settings.number("attention.layer_norm_rms_epsilon")
+        key, older = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+        self.epsilon = settings.number(
+            older if settings.get(older) and not settings.get(key) else key
+        )
         blocks = settings.count("block_count", most=MOST_LAYERS)
         # Multi-token-prediction layers come last, and are never loaded.
         self.layers = range(blocks - settings.count("nextn_predict_layers", 0, 0, blocks - 1))
@@ -41,18 +44,22 @@ class Source:
             if layer.experts != experts:
                 raise settings.refuse("expert_count", f"{layer.experts}, as in layer {number}")
 
-    def towers_of(self, layer: int) -> LayerTowers:
-        """Where they are missing, that is noted and another layer's stand in."""
+    def towers_of(self, layer: int, width: int | None = None, gated: bool = True) -> LayerTowers:
+        """Where they are missing, that is noted and another layer's stand in.
+
+        `width` is that of the experts' input, if they work in a narrower space than the model.
+        """
         towers = self.towers.get(layer)
-        if towers is None or towers.gate is None:
-            for role in ("gate",) if towers else ("gate", "up", "down"):
+        if towers is None or (gated and towers.gate is None):
+            for role in ("gate",) if towers else ("gate", "up", "down")[not gated :]:
                 gguf, other = f"blk.{layer}.ffn_{role}_exps.weight", f"layer {layer}'s {role} tower"
                 self.weights.missing[gguf if self.is_gguf else other] = None
             return next(iter(self.towers.values()))
-        if towers.width != self.width:
+        if towers.width != (width or self.width):
             expected = f"{towers.width}, as the experts of layer {layer} are wide"
             raise self.settings.refuse("embedding_length", expected)
-        self.weights.ignore(*towers.tensor_names)
+        if gated or towers.gate is None:  # else they are refused by name
+            self.weights.ignore(*towers.tensor_names)
         return towers
 
     def unused_tensors(self) -> list[str]:
