@@ -41,6 +41,7 @@ class Pass(Tape):
         self.batch = Batch._make([rows, *by_row, by_sequence, outputs, self._columns[8], guessing])
         self.live = self.batch.live
         self.rope_tables: dict[object, np.ndarray] = {}  # for each rotary embedding
+        self.picks: dict[object, np.ndarray] = {}  # of sparse attention, which later layers reuse
         self.breaks: list[int] = []  # ops before which no slot is pinned, so others may run
         # The first layer in which each row, and each row that wants logits, was not finite.
         self._faults = np.full((2, size), _ALL_FINITE)
