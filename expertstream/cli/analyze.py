@@ -10,7 +10,11 @@ from expertstream.cli.options import JsonFlag
 from expertstream.cli.output import write_json, write_line, write_table
 from expertstream.cli.trace_options import (
     CapacityOption,
+    ComputeSpeedOption,
+    DetailsFlag,
+    DiskSpeedOption,
     ExpertsOption,
+    MemoryOption,
     PhaseOption,
     TraceArgument,
     items,
@@ -26,24 +30,31 @@ COLUMNS = ("entropy", "Gini", "top 10%", "live", "reuse", "by chance", "union", 
 
 def analyze(
     path: TraceArgument,
+    memory: MemoryOption = None,
+    details: DetailsFlag = False,
     phase: PhaseOption = "all",
     experts: ExpertsOption = None,
     capacity: CapacityOption = None,
+    compute_speed: ComputeSpeedOption = None,
+    disk_speed: DiskSpeedOption = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw a layer-by-expert heat map.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Describe how uneven and how repetitive a trace's routing is."""
+    """Say whether a cache will help, from how a trace uses the experts."""
+    from expertstream.cli.outlook import Outlook
     from expertstream.routing import plots
     from expertstream.routing.analysis import doubts
     from expertstream.routing.reading import read_trace
-    from expertstream.routing.simulation import parse_capacity
+    from expertstream.routing.simulation import default_capacities, parse_capacity, sweep
+    from expertstream.store.policies import PolicyOptions
 
     whole = read_trace(path, experts)
     trace = whole.only(phase)
     asked = items(capacity) or (["recorded"] if trace.run.layout else [])
     capacities = [parse_capacity(trace, text).experts for text in asked]
+    outlook = Outlook(trace, items(memory), compute_speed, disk_speed)
     phases = {name: trace.only(name) for name in ("prompt", "decode") if trace.tokens(name)}
     warnings = doubts(whole, phase)
     for doubt in warnings:
@@ -51,13 +62,24 @@ def analyze(
     if plot:
         plots.heat_map(plot, phases)
     reports: dict[str, Any] = {name: _report(part, capacities) for name, part in phases.items()}
+    tried = outlook.with_budgets(default_capacities(trace))
+    results = list(sweep(trace, tried, [PolicyOptions.name]))
     if json:
         about = {"model": trace.model, "experts": trace.experts, "phase": phase}
-        write_json({**about, **_report(trace, capacities), "phases": reports, "warnings": warnings})
+        whole_report = {**_report(trace, capacities), "budgets": outlook.as_json(results)}
+        write_json({**about, **whole_report, "phases": reports, "warnings": warnings})
         return
-    write_line(f"{trace.model}: {trace.layers} MoE layers of {trace.experts} experts")
-    for name, report in reports.items():
-        _print(name, report)
+    outlook.show(results)
+    write_line(f"\n{trace.model} has {trace.layers} layers of {trace.experts} experts.")
+    if details or capacity:
+        for name, report in reports.items():
+            _print(name, report)
+        return
+    report = reports.get("decode") or reports["prompt"]
+    write_line(
+        f"A token reuses {report['reuse']:.0%} of the experts of the token before, against "
+        f"{report['reuse_by_chance']:.0%} by chance. --details shows each layer."
+    )
 
 
 def _report(trace: "Trace", capacities: list[int]) -> dict[str, Any]:
@@ -99,6 +121,7 @@ def _print(phase: str, report: dict[str, Any]) -> None:
     for each in report["capacities"]:
         cliff = ", too few for lru to hit" if each["capacity"] < per_pass else ""
         write_line(
-            f"A capacity of {each['capacity']} holds {each['capacity'] / per_pass:.2f} passes"
-            f"{cliff}; a layer's union exceeds it {each['batches_over']:.0%} of the time."
+            f"Room for {each['capacity']} experts holds those of "
+            f"{each['capacity'] / per_pass:.2f} passes{cliff}. "
+            f"In {each['batches_over']:.0%} of passes, one layer alone needs more."
         )

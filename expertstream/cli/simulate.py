@@ -10,21 +10,22 @@ from expertstream.cli.options import JsonFlag, Knobs, with_some_knobs
 from expertstream.cli.output import tell, write_json, write_line, write_table
 from expertstream.cli.trace_options import (
     CapacityOption,
+    ComputeSpeedOption,
+    DetailsFlag,
+    DiskSpeedOption,
     ExpertsOption,
+    MemoryOption,
     PhaseOption,
     TraceArgument,
     items,
     percent,
 )
-from expertstream.errors import InputError
 from expertstream.notices import warn
-from expertstream.platform.system import available_memory
-from expertstream.settings import format_size, parse_size, resolve
+from expertstream.settings import format_size, resolve
 
 if TYPE_CHECKING:
     from expertstream.routing.simulation import Result
     from expertstream.routing.trace import Trace
-    from expertstream.routing.verdict import Speeds
 
 DIAGNOSTICS = {
     "per-access": "each access is its own step, which is not how the runtime works",
@@ -32,12 +33,12 @@ DIAGNOSTICS = {
 }
 
 
-@with_some_knobs(
-    "memory", "profile", "keep", "adapt_decay", "adapt_margin", "adapt_interval", "adapt_swaps"
-)
+@with_some_knobs("profile", "keep", "adapt_decay", "adapt_margin", "adapt_interval", "adapt_swaps")
 def simulate(
     knobs: Knobs,
     path: TraceArgument,
+    memory: MemoryOption = None,
+    details: DetailsFlag = False,
     capacity: CapacityOption = None,
     policy: Annotated[
         list[str] | None,
@@ -45,13 +46,8 @@ def simulate(
     ] = None,
     phase: PhaseOption = "all",
     experts: ExpertsOption = None,
-    compute_speed: Annotated[
-        float | None,
-        typer.Option(min=1e-6, metavar="TOK/S", help="Decode speed with every expert in memory."),
-    ] = None,
-    disk_speed: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="What the disk reads in a second, as 2G.")
-    ] = None,
+    compute_speed: ComputeSpeedOption = None,
+    disk_speed: DiskSpeedOption = None,
     diagnostic: Annotated[
         Literal["per-access", "shuffle"] | None,
         typer.Option(help="Distort the replay on purpose, to see what the result rests on."),
@@ -61,23 +57,28 @@ def simulate(
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Replay a trace against policies and capacities, and say what to set."""
+    """Say which memory budget and policy to set, by replaying a trace.
+
+    --capacity and --policy choose what is compared, and show it as --details does.
+    """
+    from expertstream.cli.outlook import Outlook
     from expertstream.routing import plots, simulation
     from expertstream.routing.analysis import doubts
+    from expertstream.routing.budgets import budget_for
     from expertstream.routing.profile import read_profile
     from expertstream.routing.reading import read_trace
-    from expertstream.routing.verdict import verdict
     from expertstream.store.policies import POLICY_NAMES, PolicyOptions
 
     settings = resolve(policy=PolicyOptions.name, **knobs)
-    names = items(policy)
+    names, details = items(policy), details or bool(capacity or policy or diagnostic)
     if names in ([], ["all"]):
-        names = [*POLICY_NAMES, *simulation.BOUNDS]
+        names = [*POLICY_NAMES, *(simulation.BOUNDS if details or json or plot else ())]
     simulation.check_policies(names)
     whole = read_trace(path, experts)
     trace = replayed = whole.only(phase)
     capacities = [simulation.parse_capacity(trace, text) for text in items(capacity)]
-    speeds = _speeds(trace, compute_speed, disk_speed)
+    outlook = Outlook(trace, items(memory), compute_speed, disk_speed)
+    speeds = outlook.speeds
     prior = None
     if "profile" in knobs and settings.profile:  # the variable names the runtime's, not this one
         profile = read_profile(settings.profile)
@@ -92,7 +93,7 @@ def simulate(
         )
         speeds = None
 
-    capacities = capacities or simulation.default_capacities(trace)
+    capacities = outlook.with_budgets(capacities or simulation.default_capacities(trace))
     tokens = trace.tokens("decode") or trace.tokens()
     options = PolicyOptions.of(settings)
     results = list(simulation.sweep(replayed, capacities, names, options, prior, tokens))
@@ -101,33 +102,27 @@ def simulate(
         plots.capacity_curves(plot, results, title)
     rates = [speeds.tokens_per_s(result) if speeds else None for result in results]
     if json:
-        rows = zip(results, rates, strict=True)
-        write_json([{**asdict(r), "tokens_per_s": s, "diagnostic": diagnostic} for r, s in rows])
-        return
-    _print_table(results, rates)
-    if not diagnostic:
-        # Only our own traces were presumably made for this machine.
-        memory = settings.memory or (available_memory() if trace.run.fixed_bytes else None)
-        for line in ["", *_check_against_run(whole), *verdict(trace, results, speeds, memory)]:
-            write_line(line)
-
-
-def _speeds(trace: "Trace", tokens_per_s: float | None, disk: str | None) -> "Speeds | None":
-    """The flags, or else what the recorded run measured."""
-    from expertstream.routing.verdict import Speeds
-
-    compute_s = 1 / tokens_per_s if tokens_per_s else trace.run.compute_s
-    bytes_per_s = (
-        parse_size(disk.lower().removesuffix("/s")) if disk else trace.run.disk_bytes_per_s
-    )
-    if compute_s and compute_s > 0 and bytes_per_s and trace.slice_bytes and trace.tokens("decode"):
-        return Speeds(compute_s, bytes_per_s)
-    if tokens_per_s or disk:
-        raise InputError(
-            "a speed needs decoded tokens, the experts' sizes in the trace, and both "
-            "--compute-speed and --disk-speed above zero, unless the trace has measured them"
+        write_json(
+            [
+                {
+                    **asdict(result),
+                    "tokens_per_s": rate,
+                    "diagnostic": diagnostic,
+                    "memory_bytes": budget_for(trace, result.capacity),
+                }
+                for result, rate in zip(results, rates, strict=True)
+            ]
         )
-    return None
+        return
+    if not diagnostic:
+        outlook.show(results)
+    if not details:
+        write_line("--details compares every policy at every size.")
+        return
+    write_line()
+    _print_table(results, rates)
+    if not diagnostic and (check := _check_against_run(whole)):
+        write_line(f"\n{check}")
 
 
 def _print_table(results: list["Result"], rates: list[float | None]) -> None:
@@ -153,16 +148,16 @@ def _print_table(results: list["Result"], rates: list[float | None]) -> None:
     write_table(list(columns), zip(*columns.values(), strict=True), right)
 
 
-def _check_against_run(trace: "Trace") -> list[str]:
+def _check_against_run(trace: "Trace") -> str | None:
     """Whether the simulator reproduces the run that was recorded."""
     from expertstream.routing.replay import Replayer
 
     ran = trace.run.counters
     if not ran or not trace.run.layout:
-        return []
+        return None
     if ran.prefetches or trace.run.warmed:
-        return ["The recorded run had look-ahead or a profile, which a replay leaves out.", ""]
+        return "The recorded run had look-ahead or a profile, which a replay leaves out."
     again = Replayer(trace).as_recorded().total
     same = (again.hits, again.misses) == (ran.hits, ran.misses)
     replay = "exactly the same" if same else f"{again.hits} and {again.misses}"
-    return [f"The run had {ran.hits} hits and {ran.misses} misses; its replay has {replay}.", ""]
+    return f"The run had {ran.hits} hits and {ran.misses} misses; its replay has {replay}."

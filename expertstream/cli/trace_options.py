@@ -21,6 +21,18 @@ CapacityOption = Annotated[
     list[str] | None,
     typer.Option(metavar="LIST", help="Whole experts (500), sizes (2G) or `recorded`, by commas."),
 ]
+MemoryOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LIST", help="Memory budgets to give a row for, as in 4G,8G."),
+]
+DetailsFlag = Annotated[bool, typer.Option("--details", help="Show the figures behind the answer.")]
+ComputeSpeedOption = Annotated[
+    float | None,
+    typer.Option(min=1e-6, metavar="TOK/S", help="Decode speed with every expert in memory."),
+]
+DiskSpeedOption = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="What the disk reads in a second, as 2G.")
+]
 
 
 def items(lists: list[str] | None) -> list[str]:

@@ -82,7 +82,7 @@ def doubts(trace: Trace, phase: Phase) -> list[str]:
     found = []
     judged: Phase = "decode" if phase == "all" and trace.tokens("decode") else phase
     tokens = trace.tokens(judged)
-    needed = int(np.ceil(MIN_USES * trace.experts / trace.batches["k"].max()))
+    needed = int(np.ceil(MIN_USES * trace.experts / trace.top_k))
     if tokens < needed:
         kind = "" if judged == "all" else f"{judged} "
         found.append(

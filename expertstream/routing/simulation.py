@@ -20,6 +20,7 @@ __all__ = [
     "Capacity",
     "Result",
     "default_capacities",
+    "in_experts",
     "parse_capacity",
     "per_access",
     "shuffled",
@@ -82,13 +83,12 @@ def parse_capacity(trace: Trace, text: str) -> Capacity:
     size = parse_size(text)
     if not trace.slice_bytes:
         raise InputError("this trace does not give the experts' sizes: give --capacity in experts")
-    top_k = int(trace.batches["k"].max())
-    return of_layout(fit_layout(trace.experts, trace.slice_bytes, size, top_k))
+    return of_layout(fit_layout(trace.experts, trace.slice_bytes, size, trace.top_k))
 
 
 def default_capacities(trace: Trace) -> list[Capacity]:
-    total, top_k = trace.layers * trace.experts, int(trace.batches["k"].max())
-    counts = sorted({max(top_k, round(total * share)) for share in DEFAULT_SHARES})
+    total = trace.layers * trace.experts
+    counts = sorted({max(trace.top_k, round(total * share)) for share in DEFAULT_SHARES})
     return [in_experts(trace, count) for count in counts]
 
 

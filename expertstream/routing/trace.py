@@ -53,7 +53,7 @@ class Run:
     policy: PolicyOptions | None = None
     warmed: bool = False  # started from a profile
     counters: Counters | None = None
-    fixed_bytes: int | None = None  # the memory budget less the slots
+    fixed_bytes: int | None = None  # what the process took beside the slots
     compute_s: float | None = None  # per decoded token, without waiting for the disk
     disk_bytes_per_s: float | None = None
 
@@ -71,6 +71,10 @@ class Trace:
     @property
     def sizes(self) -> NDArray[np.int64]:
         return self.batches["tokens"] * self.batches["k"]
+
+    @cached_property
+    def top_k(self) -> int:
+        return int(self.batches["k"].max())
 
     @property
     def starts(self) -> NDArray[np.int64]:

@@ -1,19 +1,20 @@
-"""From hit rates to advice: what to set, and what speed to expect."""
+"""From hit rates to advice: will a cache help, what to set, and what speed to expect."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from expertstream.routing.budgets import budget_for
 from expertstream.routing.simulation import Result
 from expertstream.routing.trace import Trace
 from expertstream.settings import format_size, variable
 from expertstream.store.policies import POLICY_NAMES, PolicyOptions
 
-__all__ = ["Speeds", "verdict"]
+__all__ = ["Speeds", "Verdict", "best_at_each_capacity", "hit_rate", "verdict"]
 
 SLOWER_BY = 0.05  # a smaller store is advised if it is at most this much slower than the largest
 FEWER_HITS = 0.02  # the same in hit rate, when speeds are unknown
 CLEAR_LEAD = 0.01  # in hit rate: what another policy needs, to be advised over the default
+OVER_CHANCE = 0.05  # in hit rate: what a cache must add to holding any experts, to count as help
 SLICES_PER_EXPERT = 3  # gate, up and down, for traces that do not say
 
 
@@ -27,84 +28,93 @@ class Speeds:
         return 1 / (self.compute_s + (result.bytes_per_token or 0) / self.disk_bytes_per_s)
 
 
-def _rate(result: Result) -> float:
+@dataclass(frozen=True)
+class Verdict:
+    answer: str
+    choice: Result | None = None
+    exports: Sequence[str] = ()  # lines for a shell, which give the choice
+    notes: Sequence[str] = ()
+
+
+def hit_rate(result: Result) -> float:
     return result.hit_rate if result.decode_hit_rate is None else result.decode_hit_rate
 
 
-def _best_at_each_capacity(results: Sequence[Result]) -> list[Result]:
+def best_at_each_capacity(results: Sequence[Result]) -> dict[int, Result]:
     best: dict[int, Result] = {}
 
     def merit(result: Result) -> float:
-        return _rate(result) + CLEAR_LEAD * (result.policy == PolicyOptions.name)
+        return hit_rate(result) + CLEAR_LEAD * (result.policy == PolicyOptions.name)
 
     for result in sorted(results, key=lambda result: (result.capacity, merit(result))):
         if result.policy in POLICY_NAMES:
             best[result.capacity] = result
-    return list(best.values())
+    return best
 
 
 def verdict(
     trace: Trace, results: Sequence[Result], speeds: Speeds | None, memory: int | None = None
-) -> list[str]:
-    """Lines for the user. `memory` is the most that the whole process may take."""
-    curve = _best_at_each_capacity(results)
+) -> Verdict | None:
+    """`memory` is the most that it may advise. None if only bounds were replayed."""
+    curve = list(best_at_each_capacity(results).values())
     if not curve:
-        return []
-    fixed = trace.run.fixed_bytes or 0
-    fitting = [r for r in curve if memory is None or fixed + (r.capacity_bytes or 0) <= memory]
+        return None
+    fitting = [r for r in curve if memory is None or (budget_for(trace, r.capacity) or 0) <= memory]
     if not fitting:
-        return [f"No capacity tried fits in {format_size(memory or 0)}: try smaller ones."]
+        least = format_size(budget_for(trace, curve[0].capacity) or 0)
+        return Verdict(f"No cache fits in {format_size(memory or 0)}: the smallest takes {least}.")
 
     def enough(result: Result, largest: Result) -> bool:
         if speeds:
             return speeds.tokens_per_s(result) >= (1 - SLOWER_BY) * speeds.tokens_per_s(largest)
-        return _rate(result) >= _rate(largest) - FEWER_HITS
-
-    def size(result: Result) -> str:
-        in_bytes = f" ({format_size(result.capacity_bytes)})" if result.capacity_bytes else ""
-        return f"{result.capacity} experts{in_bytes}"
+        return hit_rate(result) >= hit_rate(largest) - FEWER_HITS
 
     def gives(result: Result) -> str:
+        budget = budget_for(trace, result.capacity)
+        size = format_size(budget) if budget else f"room for {result.capacity} experts"
         speed = f" and about {speeds.tokens_per_s(result):.1f} tok/s" if speeds else ""
-        return f"{_rate(result):.1%} hits{speed}"
+        return f"with {size}, expect {hit_rate(result):.0%} hits{speed}"
 
     choice, largest = next(r for r in fitting if enough(r, fitting[-1])), curve[-1]
     total = trace.layers * trace.experts
-    lines = [f"Use {choice.policy} with room for {size(choice)}: expect {gives(choice)}.", ""]
-    lines += [f"  export {variable('policy')}={choice.policy}", _budget(trace, choice), ""]
+    partial = [r for r in curve if r.capacity < total]
+    if speeds and len(curve) > 1 and enough(curve[0], largest):
+        opening = "A larger cache will hardly help, since the disk keeps up"
+    elif partial and all(hit_rate(r) < r.capacity / total + OVER_CHANCE for r in partial):
+        opening = "A cache will help only by its size, since the experts are used too evenly"
+    else:
+        opening = "A cache will help"
+
     if choice.capacity >= total:
-        lines.append("That is every expert: each smaller store that was tried does clearly worse.")
+        more = "That holds every expert: each smaller cache that was tried does clearly worse."
     elif choice is largest:
-        lines.append("That is the largest capacity tried; leave out --capacity to sweep them all.")
+        more = "That is the largest capacity tried; leave out --capacity to try them all."
     elif enough(choice, largest):
-        lines.append(f"More cache will not help: {size(largest)} would give {gives(largest)}.")
+        more = f"More memory will add little: {gives(largest)}."
     else:
-        lines.append(
-            f"More would help, but does not fit in {format_size(memory or 0)}: "
-            f"{size(largest)} would give {gives(largest)}."
-        )
-    if choice.capacity < total and _rate(choice) < choice.capacity / total + 0.05:
-        lines.append(
-            "This routing is too even for a policy to exploit: holding any "
-            f"{choice.capacity / total:.0%} of the experts would hit about as often."
-        )
+        more = f"More than {format_size(memory or 0)} would help: {gives(largest)}."
+    notes = [more, _basis(trace, speeds)]
+    return Verdict(f"{opening}: {gives(choice)}.", choice, _exports(trace, choice), notes)
+
+
+def _basis(trace: Trace, speeds: Speeds | None) -> str:
     if speeds:
-        lines.append(
-            f"The speed assumes {speeds.compute_s * 1000:.1f} ms of compute a token (at most "
-            f"{1 / speeds.compute_s:.1f} tok/s) and reads at "
-            f"{format_size(speeds.disk_bytes_per_s)}/s that do not overlap it."
+        return (
+            f"Speeds assume {speeds.compute_s * 1000:.1f} ms of computing for a token, and then "
+            f"its reads at {format_size(speeds.disk_bytes_per_s)}/s."
         )
-    elif trace.slice_bytes:
-        lines.append("Hit rate is not speed: add --compute-speed and --disk-speed for tok/s.")
+    if trace.slice_bytes:
+        return "Hit rate is not speed: add --compute-speed and --disk-speed for tok/s."
+    return "Hit rate is not speed, and without the experts' sizes this trace gives none."
+
+
+def _exports(trace: Trace, choice: Result) -> list[str]:
+    budget = budget_for(trace, choice.capacity)
+    if budget and trace.run.fixed_bytes is not None:
+        size = f"{variable('memory')}={budget >> 20}M"
     else:
-        lines.append("Hit rate is not speed, and without the experts' sizes this trace gives none.")
-    return lines
-
-
-def _budget(trace: Trace, choice: Result) -> str:
-    if trace.run.fixed_bytes is not None and choice.capacity_bytes is not None:
-        mebibytes = math.ceil((trace.run.fixed_bytes + choice.capacity_bytes) / 2**20)
-        return f"  export {variable('memory')}={mebibytes}M"
-    parts = max(map(len, trace.slice_bytes or [()]))
-    slots = choice.capacity * (parts if parts > 1 else SLICES_PER_EXPERT)
-    return f"  export {variable('slots')}={slots}"
+        parts = max(map(len, trace.slice_bytes or [()]))
+        size = (
+            f"{variable('slots')}={choice.capacity * (parts if parts > 1 else SLICES_PER_EXPERT)}"
+        )
+    return [f"export {variable('policy')}={choice.policy}", f"export {size}"]

@@ -2,17 +2,21 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from expertstream.errors import InputError
 
-__all__ = ["read_prompts"]
+__all__ = ["Prompt", "read_prompts"]
+
+# Text, or a conversation: `messages`, and `tools` if it has any.
+Prompt = str | dict[str, Any]
 
 # Written by a language model for this project. No two prompts start alike.
 WORKLOAD = Path(__file__).with_name("workload.jsonl")
 
 
-def read_prompts(path: Path | None = None) -> list[str]:
-    """One prompt a line. In a .jsonl file, each is a JSON string or an object with "prompt"."""
+def read_prompts(path: Path | None = None) -> list[Prompt]:
+    """One prompt a line. In a .jsonl file, each is a string or has "prompt" or "messages"."""
     path = path or WORKLOAD
     try:
         data = path.read_bytes()
@@ -30,12 +34,19 @@ def read_prompts(path: Path | None = None) -> list[str]:
     return [_prompt(line, f"{path}, line {number}") for number, line in numbered]
 
 
-def _prompt(line: str, where: str) -> str:
+def _prompt(line: str, where: str) -> Prompt:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
         value = None
-    prompt = value.get("prompt") if isinstance(value, dict) else value
-    if not isinstance(prompt, str) or not prompt:
-        raise InputError(f'{where} must be a JSON string, or an object such as {{"prompt": "Hi"}}')
-    return prompt
+    match value:
+        case {"messages": [dict(), *_]}:
+            return {key: value[key] for key in ("messages", "tools") if value.get(key)}
+        case [{"role": _}, *_]:
+            return {"messages": value}
+        case {"prompt": str(text)} | str(text) if text:
+            return text
+    raise InputError(
+        f'{where} must be a JSON string, or an object such as {{"prompt": "Hi"}} or '
+        '{"messages": [{"role": "user", "content": "Hi"}]}'
+    )

@@ -1,4 +1,8 @@
 import json
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 
@@ -22,9 +26,34 @@ def test_json_has_one_object_per_capacity_and_policy(cli, trace):
 
 
 def test_the_verdict_has_lines_to_paste_and_owns_up_to_a_replay_that_differs(cli, trace):
-    out = cli("simulate", trace).out
+    out = cli("simulate", trace, "--details").out
     assert "export VT_MOE_EXPERT_STREAM_POLICY=" in out and "tok/s" in out
     assert "The run had 1 hits" in out and "exactly the same" not in out
+
+
+def test_it_starts_with_the_answer_and_a_row_for_each_budget(cli, trace):
+    lines = cli("simulate", trace, "--memory", "18M,1M", "--memory", "1G").out.splitlines()
+    assert lines[0].startswith("A cache will help") and len(lines) < 16
+    assert " ".join(lines[2].split()) == "memory experts held hits read per token tok/s"
+    assert [line.split()[:4] for line in lines[3:6]] == [
+        ["1.00", "MiB", "too", "small"],
+        ["18.00", "MiB", "42", "(66%)"],
+        ["1.00", "GiB", "64", "(100%)"],
+    ]
+
+
+def test_the_lines_to_paste_give_the_slots_that_were_promised(cli, tiny_gguf, tmp_path):
+    def bench(*flags, **variables):
+        command = [sys.executable, "-m", "expertstream", "bench", tiny_gguf, "--json", *flags]
+        command += ["--prefill", "8", "--decode", "40", "--stream", "on"]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    bench("--trace", tmp_path / "t")
+    out = cli("simulate", tmp_path / "t", "--capacity", 30, "--policy", "lru").out
+    pasted = dict(re.findall(r"export (\w+)=(\w+)", out))
+    assert len(pasted) == 2 and bench(**pasted)["store"]["slots"] >= 30 * 3
 
 
 def test_a_diagnostic_is_labelled_and_gives_no_advice(cli, trace):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from expertstream.errors import InputError
@@ -16,3 +18,13 @@ def test_lines_and_json_lines(tmp_path):
     lines.write_text('"a"\n{"text": "c"}\n')
     with pytest.raises(InputError, match="line 2"):
         read_prompts(lines)
+
+
+def test_conversations_keep_their_messages_and_tools(tmp_path):
+    asked, tools = [{"role": "user", "content": "Hi"}], [{"type": "function"}]
+    values = [{"messages": asked, "id": 1}, {"messages": asked, "tools": tools}, asked]
+    (path := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, values)))
+    assert read_prompts(path) == [{"messages": asked}, values[1], {"messages": asked}]
+    path.write_text('{"messages": []}')
+    with pytest.raises(InputError, match="line 1"):
+        read_prompts(path)
