@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from expertstream.store.slot_store import SlotStore
     from expertstream.text.tool_calls import ToolCall
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Answer",
     "ExpertStreamError",
@@ -20,6 +22,7 @@ __all__ = [
     "Reasoning",
     "SlotStore",
     "ToolCall",
+    "__version__",
     "load",
     "open_experts",
 ]

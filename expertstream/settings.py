@@ -24,6 +24,7 @@ __all__ = [
     "Settings",
     "explain",
     "format_size",
+    "near",
     "parse_size",
     "resolve",
     "variable",
@@ -31,6 +32,15 @@ __all__ = [
 
 PREFIX = "VT_MOE_EXPERT_STREAM"
 MAX_THREADS = MAX_PARALLEL = 1024
+NEAR = 0.75  # difflib's likeness: one slip in a word of four letters
+
+# The headings of `--help`, in its order. Common knobs stand among the command's own flags.
+COMMON = "Options"
+MEMORY = "Memory and speed"
+PREFIXES = "Reusing prompts"
+STORE = "Streaming experts from disk"
+POLICIES = "Which experts stay in memory"
+GROUPS = (COMMON, MEMORY, PREFIXES, STORE, POLICIES)
 
 _SIZE = re.compile(r"\+?(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])i?)?(?:b|bytes?)?")
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -142,6 +152,12 @@ def _user_cache_dir() -> Path | None:
     return None
 
 
+def ollama_folder() -> Path | None:
+    """Where Ollama's own variable says that it keeps its models."""
+    folder = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
+    return Path(os.path.expanduser(folder)) if folder else None
+
+
 SIZE = Kind(
     "SIZE",
     "a size above zero, such as 6G, 512M or 1048576",
@@ -162,6 +178,7 @@ class Knob:
     kind: Kind
     help: str
     default: Any = None  # a value, or a function that finds one
+    group: str = MEMORY
     unset: str = "auto"  # what None means, in words
     forgiving: bool = False  # a bad variable warns and keeps the default, as in vllm.cpp
     secret: bool = False  # never shown, and a flag only of the commands that ask for it
@@ -195,25 +212,36 @@ class Settings:
     """The knobs in force. None leaves the choice to the memory plan."""
 
     stream: bool | None = _knob(
-        STREAM_SWITCH, "Stream experts from disk. Auto does when the model does not fit."
+        STREAM_SWITCH,
+        "Stream experts from disk. Auto does when the model does not fit.",
+        group=STORE,
     )
     slots: int | None = _knob(
         _count(1),
-        "Number of slots, all of one size.",
+        "Number of slots, all of one size. A slot holds one matrix of one expert.",
         unset="as many as the budget holds",
         forgiving=True,
+        group=STORE,
     )
     slot_bytes: int | None = _knob(
         SIZE,
         "Bytes of weights that a slot holds.",
         unset="sized to the model's slices",
         forgiving=True,
+        group=STORE,
     )
     stats_every: int = _knob(
-        _count(0), "Print the counters every N forward passes, and at close.", 0, forgiving=True
+        _count(0),
+        "Print the counters every N forward passes, and at close.",
+        0,
+        forgiving=True,
+        group=STORE,
     )
     memory: int | None = _knob(
-        SIZE, "Memory budget for the whole process.", unset="what is available, less a tenth"
+        SIZE,
+        "Memory budget for the whole process.",
+        unset="what is available, less a tenth",
+        group=COMMON,
     )
     reserve: int = _knob(
         Kind("SIZE", "a size, such as 512M or 0", parse_size, format_size),
@@ -224,45 +252,65 @@ class Settings:
         Kind("N", "a whole number from 1 up, such as 4096 or 32k", _tokens),
         "The longest prompt plus answer, in tokens.",
         unset="the model's own, or what the budget holds",
+        group=COMMON,
     )
     parallel: int | None = _knob(
         Kind("auto|N", f"auto, or a whole number from 1 to {MAX_PARALLEL}", _sequences),
         "The most sequences in one pass; 1 serves requests in order of arrival.",
     )
     # The store checks this name, so that a new policy is declared in one place.
-    policy: str = _knob(NAME, "Eviction policy.", "nextuse")
+    policy: str = _knob(
+        NAME, "The rule that picks which expert leaves memory.", "nextuse", group=POLICIES
+    )
     keep: int | None = _knob(
         _count(0, 65_535),
         "Experts per layer that static, hybrid and adaptive keep.",
         unset="as many as fit; half for hybrid",
+        group=POLICIES,
     )
     adapt_decay: float = _knob(
-        _number(0.001, 1), "What a round leaves of a count, in adaptive and lfu.", 0.985
+        _number(0.001, 1),
+        "What a round leaves of a count, in adaptive and lfu.",
+        0.985,
+        group=POLICIES,
     )
     adapt_margin: float = _knob(
-        _number(0, 100_000), "The lead in uses that a candidate needs, in adaptive.", 1.0
+        _number(0, 100_000),
+        "The lead in uses that a candidate needs, in adaptive.",
+        1.0,
+        group=POLICIES,
     )
     adapt_interval: int = _knob(
-        _count(0, 1_000_000), "Tokens per round of adaptation; 0 turns it off.", 1
+        _count(0, 1_000_000), "Tokens per round of adaptation; 0 turns it off.", 1, group=POLICIES
     )
-    adapt_swaps: int = _knob(_count(0, 65_535), "Most swaps per layer and round, in adaptive.", 2)
+    adapt_swaps: int = _knob(
+        _count(0, 65_535), "Most swaps per layer and round, in adaptive.", 2, group=POLICIES
+    )
     profile: Path | None = _knob(  # noqa: RUF009
-        FILE, "Warm the store from this file, and save what it learns there.", unset="none"
+        FILE,
+        "Warm the store from this file, and save what it learns there.",
+        unset="none",
+        group=POLICIES,
     )
-    trace: Path | None = _knob(FILE, "Record the routing in this file.", unset="none")  # noqa: RUF009
+    trace: Path | None = _knob(  # noqa: RUF009
+        FILE, "Record the routing in this file.", unset="none", group=POLICIES
+    )
     io: str = _knob(
         _choice("auto", "direct", "buffered", "mmap"),
         "How slots are filled: auto, direct, buffered or mmap.",
         "auto",
+        group=STORE,
     )
     threads: int = _knob(_count(1, MAX_THREADS), "Compute threads.", physical_cores)
     batch: int | None = _knob(
         _count(1), "Prompt tokens per pass.", unset="as many as the budget allows"
     )
     lookahead: bool | None = _knob(
-        AUTO_SWITCH, "Prefetch the next layer's likely experts. Auto does while it pays."
+        AUTO_SWITCH,
+        "Prefetch the next layer's likely experts. Auto does while it pays.",
+        group=STORE,
     )
-    overlap: bool = _knob(SWITCH, "Compute while reads are in flight.", True)
+    overlap: bool = _knob(SWITCH, "Compute while reads are in flight.", True, group=STORE)
     isa: str = _knob(
         _choice("auto", "avx2", "avxvnni", "avx512vnni", "neon", "portable"),
         "Instruction set: auto, avx2, avxvnni, avx512vnni, neon or portable.",
@@ -272,11 +320,14 @@ class Settings:
         _count(0, 256),
         "Saved states of recurrent and sliding-window layers, for prefix reuse.",
         unset="up to 8, by their size",
+        group=PREFIXES,
     )
     prefix_dir: Path | None = _knob(  # noqa: RUF009
-        FOLDER, "Keep computed prompts here, across restarts.", unset="none"
+        FOLDER, "Keep computed prompts here, across restarts.", unset="none", group=PREFIXES
     )
-    prefix_bytes: int = _knob(SIZE, "The most that kept prompts take on disk.", 8 << 30)
+    prefix_bytes: int = _knob(
+        SIZE, "The most that kept prompts take on disk.", 8 << 30, group=PREFIXES
+    )
     cache_dir: Path | None = _knob(  # noqa: RUF009 (_knob returns a dataclass field)
         FOLDER, "Where compiled kernels are kept.", _user_cache_dir, unset="none"
     )
@@ -285,6 +336,7 @@ class Settings:
         "The key that clients of the server must send.",
         unset="none",
         secret=True,
+        group=COMMON,
     )
 
 
@@ -336,8 +388,9 @@ def _parse_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
     given = {}
     for name, value in arguments.items():
         if name not in KNOBS:
-            nearest = _nearest(name, list(KNOBS))
-            raise SettingsError(f"there is no setting {name!r}; the nearest is {nearest!r}")
+            nearest = near(name, KNOBS)
+            hint = f"the nearest is {nearest!r}" if nearest else "`expertstream env` lists them"
+            raise SettingsError(f"there is no setting {name!r}; {hint}")
         if value is None:
             continue
         kind = KNOBS[name].kind
@@ -363,13 +416,17 @@ def _read_variable(knob: Knob) -> Reading:
 
 
 def _warn_of_unknown_variables() -> None:
-    known = {knob.variable.removeprefix(PREFIX): knob.variable for knob in KNOBS.values()}
+    known = {knob.variable.removeprefix(PREFIX): knob.name for knob in KNOBS.values()}
     for name in sorted(os.environ):
         suffix = name.removeprefix(PREFIX)
         if name.startswith(PREFIX) and suffix not in known:
-            nearest = known[_nearest(suffix.upper(), list(known))]
-            warn(f"{name} is not a knob and has no effect; the nearest is {nearest}")
+            meant = near(suffix.lstrip("_"), KNOBS)
+            hint = f"the nearest is {variable(meant)}" if meant else "`expertstream env` lists them"
+            warn(f"{name} is not a knob and has no effect; {hint}")
 
 
-def _nearest(word: str, names: list[str]) -> str:
-    return difflib.get_close_matches(word, names, n=1, cutoff=0)[0]
+def near(word: str, names: Collection[str]) -> str | None:
+    """The name that `word` is a slip or a short form of, if there is one."""
+    word = word.lower()
+    longer = sorted((name for name in names if len(word) > 2 and name.startswith(word)), key=len)
+    return next(iter(difflib.get_close_matches(word, names, n=1, cutoff=NEAR) or longer), None)

@@ -139,6 +139,14 @@ def test_a_bad_argument_is_always_an_error(arguments):
         resolve(**arguments)
 
 
+def test_a_name_that_is_near_none_gets_no_guess(monkeypatch, capsys):
+    with pytest.raises(SettingsError, match="'gpu_layers'; `expertstream env` lists them"):
+        resolve(gpu_layers=1)
+    monkeypatch.setenv(f"{P}_COLOUR", "1")
+    resolve()
+    assert "nearest" not in capsys.readouterr().err
+
+
 def test_unknown_names_get_the_nearest(monkeypatch, capsys):
     with pytest.raises(SettingsError, match="nearest is 'threads'"):
         resolve(n_threads=2)

@@ -40,7 +40,7 @@ class Shape:
         least = 2 * 2 * full.routed * full.expert_bytes
         if size < least:
             raise SettingsError(
-                f"towers of {format_size(size)} are too small to tell anything: "
+                f"experts of {format_size(size)} are too small to tell anything: "
                 f"give a --size of {least // 2**20 + 1}M or more"
             )
         return replace(full, layers=2, experts=size // (2 * full.expert_bytes))

@@ -16,13 +16,13 @@ import expertstream
 from expertstream.bench.source import weight_source
 from expertstream.bench.synthetic import Shape, route, write_towers
 from expertstream.errors import BudgetError, ExpertStreamError, InputError
-from expertstream.notices import notice, warn
+from expertstream.notices import notice
 from expertstream.platform import system
 from expertstream.settings import Settings, format_size
 from expertstream.store.policies import PolicyOptions
 
 BUDGET_SHARES = (1 / 2, 1 / 4, 1 / 8)
-DEFAULT_PREFILL = 128
+DEFAULT_PREFILL, WARMING_TOKENS = 128, 16
 MAX_TOKENS = 16384
 DISK_TO_LEAVE = 256 * 2**20
 
@@ -39,6 +39,10 @@ class Run:
     decode_source: str
     store: dict[str, int] | None
     outputs_sha256: str
+
+    @property
+    def store_bytes(self) -> int:
+        return self.store["resident_bytes"] if self.store else 0
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,8 @@ class Workload:
 
     def __init__(self, shape: Shape, prefill: int, decode: int) -> None:
         self.shape, self.prefill, self.decode = shape, prefill, decode
-        self.ids, self.weights = route(shape, prefill + decode)
-        size = (prefill + decode, shape.width)
+        self.ids, self.weights = route(shape, prefill + decode + WARMING_TOKENS)
+        size = (prefill + decode + WARMING_TOKENS, shape.width)
         self.x = np.random.default_rng(0).standard_normal(size, np.float32)
 
     def calls(self, start: int, end: int) -> Iterator[tuple]:
@@ -66,6 +70,16 @@ class Workload:
         span = slice(start, end)
         for layer in range(self.shape.layers):
             yield layer, self.x[span], self.ids[layer, span], self.weights[layer, span]
+
+    def warming_calls(self) -> Iterator[tuple]:
+        """A pass that uses every expert, and then tokens that are not among those timed."""
+        shape, first = self.shape, self.prefill + self.decode
+        ids = np.resize(np.arange(shape.experts), (-(-shape.experts // shape.routed), shape.routed))
+        x = np.resize(self.x, (len(ids), shape.width))
+        for layer in range(shape.layers):
+            yield layer, x, ids, np.ones(ids.shape, np.float32)
+        for token in range(first, first + WARMING_TOKENS):
+            yield from self.calls(token, token + 1)
 
 
 def measure_towers(
@@ -92,17 +106,20 @@ def measure_towers(
 
 def _streamed_runs(path: Path, workload: Workload, settings: Settings) -> list[Run]:
     settings = replace(settings, stream=True)
-    if settings.memory or settings.slots:
-        return [_run(path, workload, settings)]
-    whole = min(workload.shape.tower_bytes, system.available_memory())
-    runs: list[Run] = []
+    shape = workload.shape
+    runs = [_run(path, workload, settings)] if settings.memory or settings.slots else []
+    if runs and runs[0].store_bytes < shape.tower_bytes:
+        return runs
+    # A store that holds everything says nothing of streaming, whatever was asked for.
+    settings = replace(settings, memory=None, slots=None)
+    whole, asked = min(shape.tower_bytes, system.available_memory()), len(runs)
     for share in BUDGET_SHARES:
         try:
             runs.append(_run(path, workload, replace(settings, memory=int(whole * share))))
-        except BudgetError as error:
-            if not runs:
-                raise
-            warn(f"skipped this budget and smaller ones: {error}")
+        except BudgetError:
+            if len(runs) == asked:
+                runs.append(_run(path, workload, replace(settings, slots=3 * shape.routed)))
+            notice(f"{format_size(whole * share)} is too small to run in, so it is left out")
             break
     return runs
 
@@ -118,7 +135,7 @@ def _warm_up(path: Path, workload: Workload, settings: Settings) -> None:
 
 def _run(path: Path, workload: Workload, settings: Settings) -> Run:
     within = f" within {format_size(settings.memory)}" if settings.memory else ""
-    notice(f"running {'streamed' if settings.stream else 'grouped'}{within}")
+    notice(f"running {'streamed' if settings.stream else 'all in memory'}{within}")
     _drop_from_page_cache(path)
     digest, resident_before = hashlib.sha256(), system.resident_bytes()
     with expertstream.open_experts(path, settings=settings) as experts:
@@ -132,6 +149,8 @@ def _run(path: Path, workload: Workload, settings: Settings) -> Run:
                 digest.update(y.tobytes())
             return seconds
 
+        for arguments in workload.warming_calls():
+            experts(*arguments)
         prefill, decode, shape = workload.prefill, workload.decode, workload.shape
         prefill_s = timed_pass(0, prefill)
         stats_before, read_before = experts.stats, system.disk_read_bytes()
@@ -163,10 +182,10 @@ def _tower_file(shape: Shape, scratch: Path | None, cache_dir: Path | None) -> I
         free, needed = shutil.disk_usage(folder).free, shape.tower_bytes + DISK_TO_LEAVE
         if free < needed:
             raise ExpertStreamError(
-                f"{Path(folder).parent} has {format_size(free)} free, and towers of {size} need "
+                f"{Path(folder).parent} has {format_size(free)} free, and experts of {size} need "
                 f"{format_size(needed)}: lower --size, or name another disk with --scratch"
             )
-        notice(f"writing {size} of towers to {folder}")
+        notice(f"writing {size} of made-up experts to {folder}")
         try:
             write_towers(path, shape)
         except OSError as error:
@@ -189,12 +208,12 @@ def _scratch_folder(scratch: Path | None, cache_dir: Path | None) -> tempfile.Te
 
 def _cannot_write(folder: Path | str, error: OSError) -> ExpertStreamError:
     return ExpertStreamError(
-        f"cannot write towers to {folder}: {error.strerror}; name another folder with --scratch"
+        f"cannot write the experts to {folder}: {error.strerror}; name another with --scratch"
     )
 
 
 def _drop_from_page_cache(path: Path) -> None:
-    """Start each run cold. Where this has no effect, the run's `decode_source` shows it."""
+    """No run gains from the one before. Where this fails, `decode_source` shows it."""
     if hasattr(os, "posix_fadvise"):
         with path.open("rb") as file, suppress(OSError):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

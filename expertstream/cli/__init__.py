@@ -4,18 +4,31 @@ Commands import the library inside their bodies, so that `--help` and `env` answ
 """
 
 import io
+import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+import expertstream
 from expertstream.cli import analyze, bench, chat, env, inspect, plan, run, serve, simulate, trace
-from expertstream.cli.output import tell
+from expertstream.cli.help import Command, Program
+from expertstream.cli.options import QuietFlag, with_quiet
+from expertstream.cli.output import tell, write_line
 from expertstream.errors import ExpertStreamError
+from expertstream.notices import set_quiet
 
 __all__ = ["main"]
 
+COMMANDS = {
+    "Use a model": [run.run, chat.chat, serve.serve],
+    "Choose one": [inspect.inspect, plan.plan],
+    "Measure and tune": [bench.bench, trace.trace, analyze.analyze, simulate.simulate, env.env],
+}
+
 app = typer.Typer(
+    cls=Program,
     help="Run Mixture-of-Experts language models larger than RAM on an ordinary CPU.",
     add_completion=False,
     no_args_is_help=True,
@@ -23,20 +36,33 @@ app = typer.Typer(
     rich_markup_mode=None,  # usage errors quote what the user typed, which is not markup
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(run.run)
-app.command()(chat.chat)
-app.command()(serve.serve)
-app.command()(bench.bench)
-app.command()(plan.plan)
-app.command()(inspect.inspect)
-app.command()(env.env)
-app.command()(trace.trace)
-app.command()(analyze.analyze)
-app.command()(simulate.simulate)
+for heading, commands in COMMANDS.items():
+    for command in commands:
+        app.command(cls=Command, rich_help_panel=heading)(with_quiet(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        write_line(f"expertstream {expertstream.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version)
+    ] = False,
+    quiet: QuietFlag = False,
+) -> None:
+    set_quiet(quiet)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    # A standard stream that is closed would give its number, and its text, to the next file opened.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may outwrite the locale
     try:
@@ -44,3 +70,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except ExpertStreamError as error:
         tell(f"error: {error}")
         sys.exit(1)
+    finally:
+        set_quiet(False)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from expertstream.cli.figures import PATHS
 from expertstream.cli.options import MODEL_HELP, JsonFlag, Knobs, with_knobs
 from expertstream.cli.output import write_json, write_line, write_table
 from expertstream.errors import ExpertStreamError, SettingsError
@@ -43,7 +44,9 @@ def bench(
     ] = None,
     size: Annotated[
         str | None,
-        typer.Option("--size", metavar="SIZE", help="Size of the made-up towers.  [default: 1.5G]"),
+        typer.Option(
+            "--size", metavar="SIZE", help="Size of the made-up experts.  [default: 1.5G]"
+        ),
     ] = None,
     scratch: Annotated[
         Path | None,
@@ -60,16 +63,16 @@ def bench(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time a model, or made-up towers if none is given.
+    """Time a model, or see what streaming costs on this machine.
 
-    Without a model, this writes towers of realistic shape to disk, runs them grouped and streamed
-    at several budgets, checks that the outputs are equal, and deletes them.
+    Without a model, this writes made-up experts of realistic shape to disk, runs them all in memory
+    and streamed at several budgets, checks that the outputs are equal, and deletes them.
     """
     if (plot and sweep is None) or (sweep is not None and (source is None or "memory" in knobs)):
         raise SettingsError("a sweep goes like this: bench MODEL --sweep 2G,4G [--plot speed.png]")
     if source is not None:
         if size is not None or scratch is not None:
-            raise SettingsError("--size and --scratch are for made-up towers: leave out the model")
+            raise SettingsError("--size and --scratch are for made-up experts: leave out the model")
         if sweep is not None:
             flags = {**knobs, "tokens": tokens, "prefill": prefill, "decode": decode}
             flags["sequences"] = sequences
@@ -104,7 +107,7 @@ def bench(
         _show_towers(towers)
     if not towers.outputs_equal:
         raise ExpertStreamError(
-            "streamed and grouped outputs differ: this is a fault in expertstream or in this "
+            "streamed and in-memory outputs differ: this is a fault in expertstream or in this "
             "machine's disk or memory, so please report it with the output of `expertstream env`"
         )
 
@@ -123,7 +126,7 @@ def _sweep(source: str, budgets: list[int], flags: Knobs, plot: Path | None, as_
                 f"{run['prefill_tok_s']:.1f}",
                 f"{run['decode_tok_s']:.1f}",
                 _percent(run["decode_hit_rate"]),
-                run["path"],
+                PATHS[run["path"]],
             )
             for run in results
             if "error" not in run
@@ -155,7 +158,7 @@ def _show_model(result: "ModelResult") -> None:
         for name, seconds in result.decode_token_s.items()
     )
     rows = [
-        ("path", result.path),
+        ("path", f"{result.path}: {PATHS[result.path]}"),
         ("load", f"{result.load_s:.2f} s"),
         *(
             [("sequences", f"{result.sequences}; speeds are totals")]
@@ -186,18 +189,19 @@ def _show_model(result: "ModelResult") -> None:
 def _show_towers(result: "TowersResult") -> None:
     shape = result.shape
     write_line(
-        f"{format_size(result.tower_bytes)} of random Q4_K and Q6_K towers: {shape.layers} layers "
+        f"{format_size(result.tower_bytes)} of random Q4_K and Q6_K weights: {shape.layers} layers "
         f"of {shape.experts} experts, {shape.width} x {shape.hidden}, {shape.routed} per token."
     )
     write_line(
         f"{result.prefill_tokens} prompt tokens, then {result.decode_tokens} decoded, on "
         f"{result.threads} threads. Experts only: a whole model is slower.\n"
     )
-    header = ("path", "budget", "memory", "prompt/s", "decode/s", "hit rate", "read", "from")
+    header = ("path", "budget", "store", "memory", "prompt/s", "decode/s", "hits", "read", "from")
     rows = [
         (
             run.path,
             "-" if run.budget_bytes is None else format_size(run.budget_bytes),
+            format_size(run.store_bytes) if run.store else "-",
             format_size(run.added_rss_bytes),
             f"{run.prefill_tok_s:.1f}",
             f"{run.decode_tok_s:.1f}",
@@ -207,12 +211,30 @@ def _show_towers(result: "TowersResult") -> None:
         )
         for run in result.runs
     ]
-    write_table(header, rows, right=range(1, 7))
-    write_line("\nSpeeds are in tokens. The last three columns describe decoding.")
-    if any("page cache" in run.decode_source for run in result.runs):
+    write_table(header, rows, right=range(1, 8))
+    write_line(
+        "\nGrouped computes from the whole file, in memory if it fits. Streamed keeps only the "
+        "store\nin memory, and reads the rest from disk. Each row was warmed up in the same way. "
+        "Speeds are in\ntokens, and the last three columns describe decoding."
+    )
+    if any("page cache" in run.decode_source for run in result.runs[1:]):
         write_line(PAGE_CACHE_NOTE)
     if result.outputs_equal:
         write_line(f"The outputs of all {len(result.runs)} runs are equal, bit for bit.")
+        write_line(f"\n{_conclusion(result)}")
+
+
+def _conclusion(result: "TowersResult") -> str:
+    grouped, *streamed = result.runs
+    fitted = grouped.decode_source == "page cache"
+    against = "with all of them in memory" if fitted else "when the system pages them in"
+    lines = [
+        f"  with {run.store_bytes / result.tower_bytes:.0%} of the experts in memory, decoding has "
+        f"{run.decode_tok_s / grouped.decode_tok_s:.0%} of the speed that it has {against}"
+        for run in streamed
+        if run.store_bytes < result.tower_bytes
+    ]
+    return "\n".join(["Conclusion: on this machine,", *lines]) + "."
 
 
 def _percent(share: float | None) -> str:

@@ -11,10 +11,12 @@ from typing import Annotated
 import typer
 
 from expertstream.cli import asking
+from expertstream.cli.figures import PATHS
 from expertstream.cli.opening import open_model
 from expertstream.cli.options import Knobs, ModelArgument, with_knobs
 from expertstream.cli.screen import PlainScreen
 from expertstream.errors import InputError
+from expertstream.notices import is_quiet
 
 
 @with_knobs
@@ -58,8 +60,9 @@ def chat(
     screen = MarkdownScreen() if interactive else PlainScreen()
     with open_model(source, knobs) as model, _no_echo() if interactive else nullcontext():
         dialogue = Dialogue(model, screen, options)
-        screen.note(f"{model.name}: {model.path}, {model.context:,} tokens of context")
-        screen.note("/help lists commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        if not is_quiet():
+            screen.note(f"{model.name}: {PATHS[model.path]}, {model.context:,} tokens of context")
+            screen.note("/help lists commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
         while not dialogue.ended:
             try:
                 dialogue.hear(read())

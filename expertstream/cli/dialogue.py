@@ -1,16 +1,18 @@
 """The conversation that `chat` holds, and its commands."""
 
 import re
+from pathlib import Path
 from typing import Any
 
+from expertstream.cli import transcript
 from expertstream.cli.figures import PromptBar, usage_lines
 from expertstream.cli.markdown import MarkdownScreen
-from expertstream.cli.screen import PlainScreen
+from expertstream.cli.screen import PlainScreen, show_reply
 from expertstream.errors import ContextFullError, InputError
 from expertstream.generate.completion import Completion
-from expertstream.generate.reply import Answer, Reasoning
 from expertstream.generate.request import Usage
 from expertstream.model import Model
+from expertstream.notices import is_quiet
 from expertstream.settings import format_size
 from expertstream.text.thinking import EFFORTS
 
@@ -21,12 +23,25 @@ COMMANDS = {
     "/trim": "forget the older half of the conversation",
     "/system": "TEXT sets the system prompt; nothing removes it",
     "/effort": f"LEVEL sets how much to reason: {', '.join(EFFORTS)}",
+    "/set": "NAME VALUE sets an option, as in /set temperature 0.2; nothing lists them",
+    "/save": "FILE writes the conversation there, as JSON",
+    "/load": "FILE goes on with a saved conversation",
     "/stats": "figures since the start",
     "/help": "this list",
     "/quit": "leave",
 }
 _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)  # so not a path such as /etc/hosts
+_SETTING = re.compile(r"(?:parameter\s+)?([^\s=]*)\s*=?\s*(.*)", re.DOTALL)
 _ALIASES = {"exit": "quit", "bye": "quit", "clear": "reset", "?": "help"}
+_SETTABLE = {
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "min_p": float,
+    "repeat_penalty": float,
+    "seed": int,
+    "max_tokens": int,
+}
 _LARGER = "start again with a larger --context"
 
 
@@ -39,6 +54,7 @@ class Dialogue:
         self._messages: list[dict[str, Any]] = []  # a question and its answer, in turn
         self._unanswered: str | None = None
         self._total, self._answers, self._context_used = Usage(), 0, 0
+        self._saved: set[Path] = set()  # files of this conversation, which /save may replace
         self.ended = False
         model.chat_template  # noqa: B018 (a model without one is refused before anybody types)
 
@@ -46,7 +62,10 @@ class Dialogue:
         if command := _COMMAND.fullmatch(line.strip()):
             name = _ALIASES.get(command[1], command[1])
             if f"/{name}" in COMMANDS:
-                getattr(self, f"_{name}")(command[2] or "")
+                try:
+                    getattr(self, f"_{name}")(command[2] or "")
+                except InputError as error:
+                    self._say(f"error: {error}")
             else:
                 self._say(f"There is no /{name}. The commands are {', '.join(COMMANDS)}.")
         elif line.strip():
@@ -70,7 +89,7 @@ class Dialogue:
             return
         with completion:
             try:
-                self._show(completion, bar)
+                show_reply(completion, self._screen, bar)
             except KeyboardInterrupt:
                 self._say("Stopped.")
             # Before it closes, which may write to disk and so be interrupted.
@@ -78,23 +97,11 @@ class Dialogue:
                 self._messages, self._unanswered = [*messages, completion.message], None
             self._report(completion)
 
-    def _show(self, completion: Completion, bar: PromptBar) -> None:
-        try:
-            for part in completion.parts():
-                bar.clear()
-                if isinstance(part, Reasoning):
-                    self._screen.reasoning(part.text)
-                elif isinstance(part, Answer):
-                    self._screen.answer(part.text)
-        finally:
-            bar.clear()
-            self._screen.finish()
-
     def _report(self, completion: Completion) -> None:
         usage = completion.usage
         self._total, self._answers = self._total + usage, self._answers + 1
         self._context_used = usage.prompt_tokens + usage.answer_tokens
-        if usage.answer_tokens:
+        if usage.answer_tokens and not is_quiet():
             self._say("\n".join(usage_lines(usage, self._model.path == "streamed")[:2]))
         if self._unanswered:
             self._say("That message has no answer, so it is left out. /retry sends it again.")
@@ -104,7 +111,7 @@ class Dialogue:
             self._say("Stopped at the token limit.")
 
     def _reset(self, _: str) -> None:
-        self._messages, self._context_used = [], 0
+        self._messages, self._context_used, self._saved = [], 0, set()
         self._say("This is a new conversation.")
 
     def _retry(self, _: str) -> None:
@@ -141,6 +148,46 @@ class Dialogue:
             self._say(f"Reasoning effort is {level}.")
         else:
             self._say(f"Give one of {', '.join(EFFORTS)}.")
+
+    def _set(self, text: str) -> None:
+        # Ollama's spelling, `/set parameter temperature 0.2`, works too.
+        name, value = _SETTING.fullmatch(text).groups()  # type: ignore[union-attr]
+        name = name.lower().replace("-", "_")
+        if name in ("system", "effort"):
+            getattr(self, f"_{name}")(value)
+        elif name in _SETTABLE:
+            self._set_option(name, value)
+        elif name:
+            raise InputError(f"there is no option {name}; /set takes {', '.join(_SETTABLE)}")
+        else:
+            self._say("\n".join(f"{n:16}{self._options.get(n, 'default')}" for n in _SETTABLE))
+
+    def _set_option(self, name: str, text: str) -> None:
+        if text.lower() in ("", "default"):
+            self._options.pop(name, None)
+        else:
+            try:
+                value = _SETTABLE[name](text)
+            except ValueError:
+                kind = "a whole number" if _SETTABLE[name] is int else "a number, such as 0.5"
+                raise InputError(f"{name} must be {kind}, not {text!r}") from None
+            self._model.generate([0], **{name: value}).close()  # checks it, and computes nothing
+            self._options[name] = value
+        self._say(f"{name} is {self._options.get(name, 'the default')}.")
+
+    def _save(self, name: str) -> None:
+        if not self._messages:
+            raise InputError("there is no conversation to save yet")
+        path = transcript.path_of(name)
+        transcript.save(path, self._options.get("system"), self._messages, path in self._saved)
+        self._saved.add(path)
+        self._say(f"Saved {len(self._messages)} messages in {path}.")
+
+    def _load(self, name: str) -> None:
+        path = transcript.path_of(name)
+        self._options["system"], self._messages = transcript.load(path)
+        self._unanswered, self._saved = None, {path}
+        self._say(f"Loaded {len(self._messages)} messages.")
 
     def _stats(self, _: str) -> None:
         model = self._model

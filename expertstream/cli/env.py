@@ -4,7 +4,7 @@ from pathlib import Path
 
 from expertstream import settings
 from expertstream.cli.options import JsonFlag, Knobs, with_knobs
-from expertstream.cli.output import tell, write_json, write_table
+from expertstream.cli.output import remark, write_json, write_table
 from expertstream.platform import system
 
 
@@ -22,7 +22,7 @@ def env(knobs: Knobs, as_json: JsonFlag = False) -> None:
         return
     rows = [(r.knob.variable, r.knob.show(r.value), r.source) for r in readings]
     write_table(("variable", "value", "from"), rows)
-    tell(f"Memory available now: {settings.format_size(system.available_memory())}")
+    remark(f"Memory available now: {settings.format_size(system.available_memory())}")
 
 
 def _as_json(reading: settings.Reading) -> dict[str, object]:

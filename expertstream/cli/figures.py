@@ -6,6 +6,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
+from expertstream.notices import is_quiet
 from expertstream.settings import format_size
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from expertstream.generate.request import Usage
     from expertstream.runtime.meter import PhaseUsage
 
+PATHS = {"grouped": "all in memory", "streamed": "streamed from disk"}
 QUIET_SECONDS = 0.7  # a prompt that is done by then gets no bar
 REDRAW_SECONDS = 0.2
 
@@ -37,6 +39,17 @@ def usage_lines(usage: Usage, streamed: bool) -> list[str]:
     return lines
 
 
+def usage_fields(usage: Usage) -> dict[str, float]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "answer_tokens": usage.answer_tokens,
+        "prompt_seconds": usage.prompt.seconds,
+        "answer_seconds": usage.decode.seconds,
+        "bytes_read": usage.bytes_read,
+    }
+
+
 def _tokens(count: int) -> str:
     return f"{count:,} token{'' if count == 1 else 's'}"
 
@@ -53,7 +66,7 @@ class PromptBar:
         now = time.monotonic()
         if self._start is None:
             self._start, self._due = now, now + QUIET_SECONDS
-        if now < self._due or not sys.stderr.isatty():
+        if now < self._due or is_quiet() or not (sys.stderr and sys.stderr.isatty()):
             return
         self._due = now + REDRAW_SECONDS
         left = ""

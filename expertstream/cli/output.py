@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 
 from expertstream.errors import ExpertStreamError
-from expertstream.notices import printable
+from expertstream.notices import is_quiet, printable, to_stderr
 
 # Narrower than `printable`: joiners and no-break spaces belong in an answer.
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -19,6 +19,8 @@ def without_controls(text: str) -> str:
 
 def write(text: str) -> None:
     """Write part of a result at once. A pipe gets it exactly; a terminal gets no escapes."""
+    if sys.stdout is None:
+        raise ExpertStreamError("cannot write to standard output: it is closed")
     if sys.stdout.isatty():
         text = without_controls(text)
     try:
@@ -56,4 +58,10 @@ def write_table(
 
 def tell(message: str) -> None:
     """Say something that is not a result."""
-    print(printable(message), file=sys.stderr, flush=True)
+    to_stderr(printable(message) + "\n")
+
+
+def remark(message: str) -> None:
+    """The same, unless --quiet was given."""
+    if not is_quiet():
+        tell(message)

@@ -1,8 +1,33 @@
 """Showing a reply as plain text: the answer on standard output, reasoning on standard error."""
 
-import sys
+from __future__ import annotations
 
-from expertstream.cli.output import tell, without_controls, write
+from typing import TYPE_CHECKING
+
+from expertstream.cli.output import remark, tell, without_controls, write
+from expertstream.notices import is_quiet, to_stderr
+
+if TYPE_CHECKING:
+    from expertstream.cli.figures import PromptBar
+    from expertstream.cli.markdown import MarkdownScreen
+    from expertstream.generate.completion import Completion
+
+
+def show_reply(
+    completion: Completion, screen: PlainScreen | MarkdownScreen, bar: PromptBar
+) -> None:
+    from expertstream.generate.reply import Answer, Reasoning
+
+    try:
+        for part in completion.parts():
+            bar.clear()
+            if isinstance(part, Reasoning):
+                screen.reasoning(part.text)
+            elif isinstance(part, Answer):
+                screen.answer(part.text)
+    finally:
+        bar.clear()
+        screen.finish()
 
 
 class PlainScreen:
@@ -14,8 +39,9 @@ class PlainScreen:
         if not self._reasoning:
             self.finish()
             self._reasoning = True
-            tell("[reasoning]")
-        print(without_controls(text), end="", file=sys.stderr, flush=True)
+            remark("[reasoning]")
+        if not is_quiet():
+            to_stderr(without_controls(text))
 
     def answer(self, text: str) -> None:
         self._end_reasoning()
@@ -35,4 +61,4 @@ class PlainScreen:
     def _end_reasoning(self) -> None:
         if self._reasoning:
             self._reasoning = False
-            tell("\n[end of reasoning]")
+            remark("\n[end of reasoning]")

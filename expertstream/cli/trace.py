@@ -1,14 +1,21 @@
 """`expertstream trace`: record a model's routing on some prompts."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import expertstream
 from expertstream.cli.options import Knobs, ModelArgument, with_knobs
-from expertstream.cli.output import tell, write_line
+from expertstream.cli.output import remark, write_line
+from expertstream.errors import InputError
 from expertstream.settings import format_size, resolve
+
+if TYPE_CHECKING:
+    from expertstream.generate.completion import Completion
+    from expertstream.model import Model
+    from expertstream.routing.workload import Prompt
 
 DEFAULT_OUTPUT = Path("routing.trace")
 
@@ -19,7 +26,10 @@ def trace(
     source: ModelArgument,
     prompts: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="One prompt a line.  [default: a mixed workload]"),
+        typer.Option(
+            metavar="FILE",
+            help="One prompt a line, or JSON Lines of `messages`.  [default: a mixed workload]",
+        ),
     ] = None,
     output: Annotated[
         Path | None,
@@ -39,6 +49,8 @@ def trace(
     from expertstream.routing.workload import read_prompts
 
     texts, settings = read_prompts(prompts), resolve(**knobs)
+    if raw and not all(isinstance(text, str) for text in texts):
+        raise InputError(f"--raw continues plain text, and {prompts} holds messages")
     output = output or settings.trace or DEFAULT_OUTPUT
     with expertstream.load(source, settings=settings, trace=output) as model:
         for number, text in enumerate(texts):
@@ -47,18 +59,32 @@ def trace(
                 "temperature": temperature,
                 "seed": seed + number,
             }
-            if raw:
-                answer = model.generate(text, **options)
-            else:
-                answer = model.chat([{"role": "user", "content": text}], **options)
+            try:
+                answer = _answer(model, text, raw, options)
+            except InputError as error:
+                raise InputError(f"prompt {number + 1}: {error}") from None
             tokens = sum(1 for _ in answer.pieces())
-            tell(f"prompt {number + 1} of {len(texts)}: answered in {tokens} tokens")
+            remark(f"prompt {number + 1} of {len(texts)}: answered in {tokens} tokens")
     if output.is_file():
         bytes_per_s = _disk_speed(source)
         append_disk_speed(output, bytes_per_s)
-        tell(f"the model's disk reads {format_size(bytes_per_s)}/s")
-    tell("Next: `expertstream analyze` describes this trace, and `simulate` says what to set.")
+        remark(f"the model's disk reads {format_size(bytes_per_s)}/s")
+    remark(
+        f"Next: `expertstream analyze {shlex.quote(str(output))}` says whether a cache will help."
+    )
     write_line(str(output))
+
+
+def _answer(model: "Model", prompt: "Prompt", raw: bool, options: Knobs) -> "Completion":
+    if isinstance(prompt, str):
+        if raw:
+            return model.generate(prompt, **options)
+        return model.chat([{"role": "user", "content": prompt}], **options)
+    messages = prompt["messages"]
+    # A logged conversation ends with its answer, which is what the model is to write here.
+    if len(messages) > 1 and isinstance(messages[-1], dict):
+        messages = messages[:-1] if messages[-1].get("role") == "assistant" else messages
+    return model.chat(messages, tools=prompt.get("tools"), **options)
 
 
 def _disk_speed(source: str) -> float:

@@ -18,6 +18,7 @@ def test_a_run_streams_the_same_outputs_and_cleans_up(tmp_path):
     assert grouped.outputs_sha256 == streamed.outputs_sha256
     assert result.outputs_equal
     assert streamed.store["slots"] == 24
+    assert grouped.decode_read_bytes == 0  # it was warm
     assert 0 < streamed.decode_hit_rate < 1
     assert list(tmp_path.iterdir()) == []
 
@@ -52,5 +53,5 @@ def test_a_bad_policy_is_found_before_writing(tmp_path, monkeypatch):
 
 
 def test_a_scratch_folder_that_is_missing(tmp_path):
-    with pytest.raises(ExpertStreamError, match=r"cannot write towers to .*absent"):
+    with pytest.raises(ExpertStreamError, match=r"cannot write the experts to .*absent"):
         towers.measure_towers(SMALL, Settings(), tmp_path / "absent")

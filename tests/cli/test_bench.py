@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -22,6 +23,12 @@ def test_the_table_and_one_warning_for_a_bad_variable(bench, monkeypatch):
     assert ["streamed", "80.00"] in rows
     assert "The outputs of all 2 runs are equal" in out
     assert err.count("VT_MOE_EXPERT_STREAM_SLOTS must be") == 1
+
+
+def test_a_budget_that_holds_everything_is_not_the_only_one_shown(bench):
+    code, out, _ = bench("--memory", "2G")
+    shares = re.findall(r"with (\d+)% of the experts in memory", out.partition("Conclusion")[2])
+    assert code == 0 and shares and max(map(int, shares)) <= 50
 
 
 def test_unequal_outputs_fail_the_command(bench, monkeypatch):

@@ -53,6 +53,27 @@ def test_a_full_context_has_a_way_on(typed, parrot):
     assert parrot.prompts[-1] == f"user: b\nassistant: \nuser: {'c' * 40}\n>"
 
 
+def test_options_are_set_checked_and_unset(typed, parrot):
+    for _ in range(3):
+        parrot.says("ABC")
+    slips = "/set top_p 7", "/set seed x", "/set colour red"
+    out, err = typed("/set parameter max-tokens 2", *slips, "a", "/set", "/set max_tokens", "b")
+    assert out == "AB\nABC\n"
+    assert err.count("error: ") == 3 and "max_tokens      2\n" in err
+
+
+def test_a_saved_conversation_goes_on_and_replaces_no_other_file(typed, parrot, tmp_path):
+    (other := tmp_path / "other").write_text("mine")
+    parrot.says("é")
+    saves = [f"/save {path}" for path in (other, tmp_path / "no/x", *[tmp_path / "c.json"] * 2)]
+    _, err = typed("/system S", "a", *saves)
+    assert other.read_text() == "mine" and "exists already" in err and "cannot write" in err
+    assert err.count("Saved 2 messages") == 2 and len(list(tmp_path.iterdir())) == 2
+    _, err = typed(f"/load {other}", f"/load '{tmp_path / 'c.json'}'", "b")
+    assert "not a saved conversation" in err
+    assert parrot.prompts[-1] == "system: S\nuser: a\nassistant: é\nuser: b\n>"
+
+
 def test_lines_are_edited_and_kept_privately(tmp_path):
     history = tmp_path / "history"
     with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):

@@ -47,6 +47,32 @@ def test_a_mistake_gets_a_message_and_no_result(cli, arguments, cause):
     assert "\x1b" not in err
 
 
+def test_common_flags_come_first_under_headings(cli):
+    out = cli("run", "--help").out
+    marks = ["--file", "--memory", "--quiet", "Memory and speed:", "--threads", "--adapt-decay"]
+    assert sorted(marks, key=out.index) == marks
+    assert "Use a model:\n  run " in cli("--help").out
+
+
+def test_the_version(cli):
+    assert cli("--version") == (0, f"expertstream {expertstream.__version__}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("slip", "hint"), [("--memroy", "--memory"), ("--temp", "--temperature"), ("--gpu", None)]
+)
+def test_a_flag_is_suggested_only_when_it_is_near(cli, slip, hint):
+    last = cli("run", "m", slip).err.splitlines()[-1]
+    assert last == f"Error: No such option: {slip}" + (
+        f" (Possible options: {hint})" if hint else ""
+    )
+
+
+def test_a_closed_standard_output_gets_one_message():
+    done = subprocess.run([*COMMAND, "env"], stderr=subprocess.PIPE, preexec_fn=lambda: os.close(1))
+    assert done.stderr == b"error: cannot write to standard output: it is closed\n"
+
+
 def test_ctrl_c_is_quiet(cli, monkeypatch):
     def interrupted(*_, **__):
         raise KeyboardInterrupt

@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 
@@ -109,6 +110,33 @@ def test_a_pipe_that_cannot_be_a_prompt(cli, parrot, pipe, data, message):
     code, _, err = cli("run", "m")
     assert code == 1
     assert message in err
+
+
+def test_files_go_before_the_prompt(cli, parrot, tmp_path):
+    (first := tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfone\r\n")
+    (second := tmp_path / "b.txt").write_text("two")
+    assert cli("run", "m", "Sum up", "--file", first, "-f", second).code == 0
+    assert cli("run", "m", "--file", second).code == 0
+    assert parrot.prompts == ["user: one\n\ntwo\n\nSum up\n>", "user: two\n>"]
+    second.write_bytes("two".encode("utf-16"))
+    assert "b.txt is not UTF-8" in cli("run", "m", "--file", second).err
+    assert "absent" in cli("run", "m", "--file", tmp_path / "absent").err
+
+
+def test_json_is_one_object_and_nothing_more(cli, parrot):
+    parrot.says("<think>Hm</think>Hello")
+    code, out, err = cli("run", "m", "Hi", "--json")
+    reply = json.loads(out)
+    assert (code, err) == (0, "")
+    assert (reply["text"], reply["reasoning"], reply["finish_reason"]) == ("Hello", "Hm", "stop")
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["answer_tokens"]) == (10, 23)
+
+
+@pytest.mark.parametrize("words", [["run", "m", "Hi", "--quiet"], ["-q", "run", "m", "Hi"]])
+def test_quiet_leaves_only_the_answer(cli, parrot, words):
+    parrot.says("<think>Hm</think>Hello")
+    assert cli(*words) == (0, "Hello\n", "")
+    assert "prompt: " in cli("run", "m", "Hi").err
 
 
 def test_an_error_in_the_middle_keeps_the_text_so_far(cli, parrot):

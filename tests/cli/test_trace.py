@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from expertstream.routing.reading import read_trace
@@ -7,6 +9,16 @@ from tests.conftest import GRANITE
 def test_a_missing_file_of_prompts_is_named_before_the_model_is_opened(cli, tmp_path):
     outcome = cli("trace", "no-such.gguf", "--prompts", tmp_path / "prompts.txt")
     assert outcome.code == 1 and "prompts.txt" in outcome.err
+
+
+def test_a_logged_conversation_is_answered_again(cli, parrot, tmp_path):
+    said = [("system", "S"), ("user", "a"), ("assistant", "b")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    (prompts := tmp_path / "p.jsonl").write_text(json.dumps({"messages": messages}))
+    flags = ["--prompts", prompts, "-o", tmp_path / "t"]
+    assert cli("trace", "m", *flags).code == 0
+    assert parrot.prompts == ["system: S\nuser: a\n>"]
+    assert "holds messages" in cli("trace", "m", *flags, "--raw").err
 
 
 def test_bench_records_a_trace_that_replays_exactly(cli, tiny_gguf, tmp_path):
