@@ -20,6 +20,7 @@ from expertstream.serve.figures import Figures
 from expertstream.serve.guard import OPEN_PATH, Guard
 from expertstream.serve.limits import Limits
 from expertstream.serve.protocols import PROTOCOLS, Order
+from expertstream.serve.protocols.messages import count_tokens
 from expertstream.serve.schema import Json, ResizeBody, parse, read_json
 from expertstream.serve.sending import JsonResponse, send_error, send_stream, send_whole
 
@@ -48,6 +49,7 @@ class App:
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
             *(self._queued(path, protocol) for path, protocol in PROTOCOLS.items()),
+            self._queued("/v1/messages/count_tokens", count_tokens),
         ]
         self._guard = Guard(Router(self.routes, redirect_slashes=False), api_key, self._figures)
 

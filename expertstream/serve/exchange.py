@@ -13,8 +13,6 @@ from expertstream.serve.jobs import Choice
 from expertstream.serve.limits import MOST_UNSENT
 from expertstream.serve.protocols.order import Order, Progress
 
-_JOBS_AT_ONCE = 16  # of one request; the others start as these end
-
 News = list[tuple[int, list[Delta]]]  # by the job's number
 
 
@@ -82,7 +80,7 @@ class Exchange:
         self._ended = ended
 
     def _start_jobs(self) -> None:
-        room = min(len(self._waiting), _JOBS_AT_ONCE - len(self._running))
+        room = min(len(self._waiting), self.order.jobs_at_once - len(self._running))
         new = {job: self._generation(job) for job in (self._waiting.popleft() for _ in range(room))}
         if new:
             self._client.submit(*new.values())

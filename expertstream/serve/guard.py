@@ -57,10 +57,14 @@ class Guard:
 
     def _admit(self, headers: Headers) -> None:
         if self._digest is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(_digest(given.strip().encode("latin-1")), self._digest)
-            if not (matches and scheme.lower() == "bearer"):
-                message = "the API key is missing or wrong; send 'Authorization: Bearer KEY'"
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            digests = [_digest(key.strip().encode("latin-1")) for key in keys]
+            if not any(hmac.compare_digest(digest, self._digest) for digest in digests):
+                message = (
+                    "the API key is missing or wrong; "
+                    "send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+                )
                 raise ApiError(401, "invalid_api_key", message)
         elif _is_foreign_page(headers.get("origin", "")):
             message = "a web page of another host may call this server only if it has an API key"

@@ -9,12 +9,16 @@ from typing import Any
 from expertstream.errors import ContextFullError, InputError
 from expertstream.generate.preparation import Prepared
 from expertstream.generate.prompts import check_room
+from expertstream.generate.rendering import Rendering
 from expertstream.model import Model
 from expertstream.serve.failures import ApiError, invalid, unsupported
 from expertstream.serve.jobs import Job
 from expertstream.serve.limits import MOST_HELD_LOGPROBS
 from expertstream.serve.schema import ConversationBody, GenerationBody, Json
+from expertstream.text import TokenLimit
 from expertstream.text.reply_formats import reply_format
+
+_ALWAYS_COUNTED = 65_536  # tokens
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,27 @@ class Question:
     logprobs: int | None = None
 
 
-def chat_job(model: Model, question: Question, body: ConversationBody) -> Job:
+def chat_job(
+    model: Model, question: Question, body: ConversationBody, param: str = "messages"
+) -> Job:
     """`body` has the options that are spelled alike in all protocols, and those win."""
     offered = question.tools and question.tool_choice != "none"
     if offered and reply_format(model.chat_template.source).calls is None:
         raise unsupported("tools", f"{model.name}'s chat template has no tool calls that we know")
     options = vars(question) | body.options()
-    with _naming("messages"):
+    with _naming(param):
         return _job(model, model._prepare_chat(options.pop("messages"), **options))
+
+
+def count_prompt(model: Model, question: Question, body: ConversationBody) -> int:
+    """It counts past the context too, since clients ask in order to know how much to cut."""
+    options = vars(question) | body.options()
+    if question.tool_choice == "none":
+        options["tools"] = None
+    limit = TokenLimit(max(2 * model.context, _ALWAYS_COUNTED))
+    rendering = Rendering.taken_from(options)
+    with _naming("messages"):
+        return len(rendering.prompt(model.chat_template, question.messages, limit))
 
 
 def text_jobs(model: Model, prompts: list[Any], body: GenerationBody, **options: Any) -> list[Job]:

@@ -78,7 +78,7 @@ def test_held_logprobs_are_bounded(served, script, monkeypatch):
 
 
 def test_unknown_routes(served):
-    assert refusal(served, "/v1/embeddings", {})[0] == 404
+    assert refusal(served, "/v1/moderations", {})[0] == 404
     assert refusal(served, "/v1/models/other")[:2] == (404, "model_not_found")
     assert refusal(served, CHAT)[0] == 405
 
@@ -95,7 +95,7 @@ def test_a_large_or_slow_body(serve):
 def test_every_route_but_health_needs_the_key(serve, model):
     served = serve(key="sesame")
     routes = [(route.path, getattr(route, "methods", None)) for route in served.app.routes]
-    assert len(routes) == 8
+    assert {"/stats", "/v1/completions"} < dict(routes).keys()
     for path, methods in routes:
         path, body = path.replace("{name:path}", model.name), {} if "POST" in methods else None
         for given in (None, "Bearer", "Bearer sesam", "Bearer sesamé", "Basic sesame", "sesame"):

@@ -9,11 +9,15 @@ None of this needs HTTP:
 
 from expertstream.serve.protocols.chat import ChatCompletions
 from expertstream.serve.protocols.completions import Completions
+from expertstream.serve.protocols.messages import Messages
 from expertstream.serve.protocols.order import Order
+from expertstream.serve.protocols.responses import Responses
 
 __all__ = ["PROTOCOLS", "Order", "protocol_at"]
 
-PROTOCOLS: dict[str, type[Order]] = {kind.path: kind for kind in (ChatCompletions, Completions)}
+PROTOCOLS: dict[str, type[Order]] = {
+    kind.path: kind for kind in (ChatCompletions, Completions, Messages, Responses)
+}
 
 
 def protocol_at(path: str) -> type[Order]:

@@ -43,6 +43,7 @@ class Order(ABC):
     jobs: list[Job]
     stream: bool
     wants_progress = False
+    jobs_at_once = 16  # the others start as these end
 
     def __init__(self, model: Model, body: Json) -> None:
         self.id, self.created = new_id(self.id_prefix), int(time.time())

@@ -1,0 +1,69 @@
+"""What Messages and Responses share: one answer, as blocks that are opened, added to and closed."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+from expertstream.generate.generation import Delta
+from expertstream.generate.reply import Answer, Part, Reasoning
+from expertstream.model import Model
+from expertstream.serve.jobs import Choice
+from expertstream.serve.protocols.order import Order
+from expertstream.serve.schema import Json
+from expertstream.text.tool_calls import ToolCall
+
+Kind = type[Answer | Reasoning]
+
+
+class BlocksOrder(Order):
+    """A response that is not streamed is what its events would have added up to."""
+
+    names_events = True
+
+    def __init__(self, model: Model, body: Json) -> None:
+        self.blocks: list[Json] = []  # those that are closed
+        self.open: Kind | None = None
+        self._texts: list[str] = []  # of the open one
+        super().__init__(model, body)
+
+    @abstractmethod
+    def begin(self, kind: Kind) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def add(self, kind: Kind, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def end(self, kind: Kind, text: str, cut: bool) -> Iterable[Json]:
+        """This and `call` append the whole block to `blocks`."""
+
+    @abstractmethod
+    def call(self, call: ToolCall) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def response(self, choice: Choice) -> Json:
+        """The whole of it, once all blocks are closed."""
+
+    def whole(self, choices: Sequence[Choice]) -> Json:
+        (choice,) = choices
+        _ = [*self.write(choice.parts), *self.close(choice.finish_reason == "length")]
+        return self.response(choice)
+
+    def events(self, job: int, deltas: Sequence[Delta]) -> Iterator[Json]:
+        return self.write(part for delta in deltas for part in delta.parts)
+
+    def write(self, parts: Iterable[Part]) -> Iterator[Json]:
+        for part in parts:
+            if type(part) is not self.open:
+                yield from self.close()
+            if isinstance(part, ToolCall):
+                yield from self.call(part)
+                continue
+            if self.open is None:
+                self.open = type(part)
+                yield from self.begin(self.open)
+            self._texts.append(part.text)
+            yield from self.add(self.open, part.text)
+
+    def close(self, cut: bool = False) -> Iterator[Json]:
+        if self.open:
+            yield from self.end(self.open, "".join(self._texts), cut)
+            self.open, self._texts = None, []

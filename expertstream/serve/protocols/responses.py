@@ -1,0 +1,253 @@
+"""OpenAI's Responses. Nothing is stored, so each request brings its whole conversation."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from expertstream.generate.reply import Answer
+from expertstream.serve.failures import ApiError, invalid, unsupported
+from expertstream.serve.jobs import Choice
+from expertstream.serve.prepare import Question, chat_job
+from expertstream.serve.protocols.blocks import BlocksOrder, Kind
+from expertstream.serve.protocols.history import History, text_in
+from expertstream.serve.protocols.openai import HARMLESS
+from expertstream.serve.protocols.order import Progress, arguments_text, new_id
+from expertstream.serve.protocols.responses_tools import Tool, Toolbox, custom_input
+from expertstream.serve.schema import (
+    ConversationBody,
+    Items,
+    Json,
+    MostTokens,
+    Part,
+    lacking,
+    note_ignored,
+    only,
+    parse,
+)
+from expertstream.text.tool_calls import ToolCall
+
+_STATELESS = "this server stores no responses, so send the whole conversation as input"
+_NO_LOGPROBS = "use chat completions for log-probabilities"
+_ROLES = ("system", "developer", "user", "assistant")
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _without_logprobs(include: list[str]) -> list[str]:
+    if "message.output_text.logprobs" in include:
+        raise lacking(_NO_LOGPROBS)
+    return include
+
+
+class Effort(Part):
+    effort: str | None = None
+
+
+class Text(Part):
+    format: Json | None = None
+
+
+class ResponsesBody(ConversationBody):
+    harmless = HARMLESS | {
+        "client_metadata",
+        "max_tool_calls",
+        "prompt_cache_options",
+        "stream_options",
+        "truncation",
+    }
+
+    previous_response_id: Annotated[Any, only(why=_STATELESS)] = None
+    conversation: Annotated[Any, only(why=_STATELESS)] = None
+    prompt: Annotated[Any, only(why="send its text as instructions")] = None
+    background: Annotated[Any, only(False)] = None
+    top_logprobs: Annotated[Any, only(0, why=_NO_LOGPROBS)] = None
+    include: Annotated[Items[str], AfterValidator(_without_logprobs)] = Field(default_factory=list)
+
+    input: Annotated[Items[Json], BeforeValidator(_as_items)]
+    instructions: str = ""
+    max_output_tokens: MostTokens = None
+    tools: Items[Tool] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Effort = Field(default_factory=Effort)
+    text: Text = Field(default_factory=Text)
+
+
+def _messages(body: ResponsesBody, toolbox: Toolbox) -> list[Json]:
+    history = History()
+    if body.instructions:
+        history.say("system", body.instructions)
+    for index, item in enumerate(body.input):
+        where = f"input.{index}"
+        match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
+            case "message":
+                if (role := item.get("role")) not in _ROLES:
+                    raise invalid(f"{where}.role", f"{where}.role must be one of {_ROLES}")
+                latest = index == len(body.input) - 1
+                history.say(role, text_in(item.get("content"), f"{where}.content", latest))
+            case "reasoning":
+                history.think(text_in(item.get("content") or item.get("summary"), where))
+            case "function_call":
+                history.call(item.get("call_id"), toolbox.name_of(item), item.get("arguments"))
+            case "custom_tool_call":
+                arguments = {"input": item.get("input")}
+                history.call(item.get("call_id"), toolbox.name_of(item), arguments)
+            case "function_call_output" | "custom_tool_call_output":
+                history.result(item.get("call_id"), text_in(item.get("output"), f"{where}.output"))
+            case "item_reference":
+                raise unsupported(where, f"{where} is a reference to an item; {_STATELESS}")
+            case other:
+                note_ignored("kind of item", other)
+    if not history.messages:
+        raise invalid("input", "the input has no messages")
+    return history.messages
+
+
+def _response_format(format: Json | None) -> Json | None:
+    """Chat completions have the same keys, one level down."""
+    if format and format.get("type") == "json_schema":
+        return {"type": "json_schema", "json_schema": format}
+    return format
+
+
+class Responses(BlocksOrder):
+    path, id_prefix = "/v1/responses", "resp_"
+
+    def read(self, given: Json) -> None:
+        body = parse(ResponsesBody, given)
+        toolbox = Toolbox(body.tools)
+        tools, tool_choice = toolbox.chosen(body.tool_choice)
+        question = Question(
+            _messages(body, toolbox),
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            response_format=_response_format(body.text.format),
+            reasoning_effort=body.reasoning.effort,
+            max_tokens=body.max_output_tokens,
+        )
+        self.jobs, self.stream = [chat_job(self.model, question, body, "input")], body.stream
+        self._targets, self._numbers, self._item_id = toolbox.targets, itertools.count(), ""
+        sampling = self.jobs[0].options.sampling
+        self._settings = {
+            "tool_choice": body.tool_choice,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "max_output_tokens": body.max_output_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+        }
+
+    def response(self, choice: Choice) -> Json:
+        counts = self.counts([choice])
+        usage = {
+            "input_tokens": counts.prompt,
+            "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
+            "output_tokens": counts.answer,
+            "output_tokens_details": {"reasoning_tokens": counts.reasoning},
+            "total_tokens": counts.prompt + counts.answer,
+        }
+        if choice.finish_reason == "length":
+            why = {"reason": "max_output_tokens"}
+            return self._response("incomplete", usage=usage, incomplete_details=why)
+        return self._response("completed", usage=usage)
+
+    def opening(self, progress: Progress | None) -> Iterator[Json]:
+        yield self._event("created", response=self._response("in_progress"))
+        yield from self.alive(progress, 0)
+
+    def alive(self, progress: Progress | None, quiet_seconds: float) -> Iterator[Json]:
+        yield self._event("in_progress", response=self._response("in_progress"))
+
+    def closing(self, choices: Sequence[Choice]) -> Iterator[Json]:
+        (choice,) = choices
+        yield from self.close(choice.finish_reason == "length")
+        response = self.response(choice)
+        yield self._event(response["status"], response=response)
+
+    def failing(self, error: ApiError) -> Iterator[Json]:
+        """Some clients look for the one event, and some for the other."""
+        fields = error.body["error"] | error.body
+        yield fields | {"type": "error", "sequence_number": next(self._numbers)}
+        cause = {"code": "server_error", "message": str(error)}
+        yield self._event("failed", response=self._response("failed", error=cause))
+
+    def begin(self, kind: Kind) -> Iterator[Json]:
+        self._item_id = new_id("msg_" if kind is Answer else "rs_")
+        yield self._item_event("added", self._item(kind, [], "in_progress"))
+        yield self._part_event("content_part.added", part=_part(kind, ""))
+
+    def add(self, kind: Kind, text: str) -> Iterator[Json]:
+        yield self._text_event(kind, "delta", delta=text)
+
+    def end(self, kind: Kind, text: str, cut: bool) -> Iterator[Json]:
+        item = self._item(kind, [_part(kind, text)], "incomplete" if cut else "completed")
+        yield self._text_event(kind, "done", text=text)
+        yield self._part_event("content_part.done", part=_part(kind, text))
+        yield self._item_event("done", item)
+        self.blocks.append(item)
+
+    def call(self, call: ToolCall) -> Iterator[Json]:
+        namespace, name, custom = self._targets.get(call.name, (None, call.name, False))
+        if custom:
+            kind, id, key, text = "custom_tool_call", new_id("ctc_"), "input", custom_input(call)
+        else:
+            kind, id, key, text = "function_call", new_id("fc_"), "arguments", arguments_text(call)
+        item = {"id": id, "type": kind, "call_id": new_id("call_"), "name": name}
+        item |= {"namespace": namespace} if namespace else {}
+        place = {"item_id": id, "output_index": len(self.blocks)}
+        yield self._item_event("added", item | {key: "", "status": "in_progress"})
+        yield self._event(f"{kind}_{key}.delta", **place, delta=text)
+        yield self._event(f"{kind}_{key}.done", **place, **{"name": name, key: text})
+        item |= {key: text, "status": "completed"}
+        yield self._item_event("done", item)
+        self.blocks.append(item)
+
+    def _response(self, status: str, **fields: Any) -> Json:
+        tools = [
+            {"type": "custom" if target.custom else "function", "name": name}
+            for name, target in self._targets.items()
+        ]
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model.name,
+            "status": status,
+            "output": list(self.blocks),
+            **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
+            "store": False,
+            "tools": tools,  # by name only, since a waiting request does not keep its body
+            **self._settings,
+            **fields,
+        }
+
+    def _item(self, kind: Kind, content: list[Json], status: str) -> Json:
+        own: Json = {"type": "reasoning", "summary": []}
+        if kind is Answer:
+            own = {"type": "message", "role": "assistant"}
+        return {"id": self._item_id, **own, "content": content, "status": status}
+
+    def _event(self, what: str, **fields: Any) -> Json:
+        return {"type": f"response.{what}", "sequence_number": next(self._numbers), **fields}
+
+    def _item_event(self, what: str, item: Json) -> Json:
+        return self._event(f"output_item.{what}", output_index=len(self.blocks), item=item)
+
+    def _part_event(self, what: str, **fields: Any) -> Json:
+        place = {"item_id": self._item_id, "output_index": len(self.blocks), "content_index": 0}
+        return self._event(what, **place, **fields)
+
+    def _text_event(self, kind: Kind, what: str, **fields: Any) -> Json:
+        if kind is Answer:
+            return self._part_event(f"output_text.{what}", **fields, logprobs=[])
+        return self._part_event(f"reasoning_text.{what}", **fields)
+
+
+def _part(kind: Kind, text: str) -> Json:
+    if kind is Answer:
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+    return {"type": "reasoning_text", "text": text}

@@ -1,0 +1,109 @@
+"""The tools of OpenAI's Responses, as the plain functions that chat templates know."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pydantic import Field, model_validator
+
+from expertstream.serve.failures import invalid
+from expertstream.serve.protocols.history import function_tool, named_choice
+from expertstream.serve.protocols.order import arguments_text
+from expertstream.serve.schema import Items, Json, Part, note_ignored, wrong
+from expertstream.text.tool_calls import ToolCall
+
+# A custom tool takes free text. To the model, that is a function's one argument.
+_ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class Tool(Part):
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+    format: Json = Field(default_factory=dict)  # of a custom tool's text
+    tools: "Items[Tool]" = Field(default_factory=list)  # of a namespace
+
+    @model_validator(mode="after")
+    def _is_named(self) -> "Tool":
+        if self.type in ("function", "custom", "namespace") and not self.name:
+            raise wrong(f"a tool of type {self.type} needs a name")
+        return self
+
+
+class Target(NamedTuple):
+    """A tool as its client knows it."""
+
+    namespace: str | None
+    name: str
+    custom: bool
+
+
+class Toolbox:
+    """A tool in a namespace keeps its own name, unless another has that too."""
+
+    def __init__(self, tools: list[Tool]) -> None:
+        listed = list(_callable(tools))
+        uses = Counter(target.name for target, _ in listed)
+        self.targets: dict[str, Target] = {}  # by the name that the model sees
+        self.functions: list[Json] = []
+        for target, tool in listed:
+            qualified = target.namespace and uses[target.name] > 1
+            name = f"{target.namespace}__{target.name}" if qualified else target.name
+            self.targets[name] = target
+            self.functions.append(_function(name, tool))
+        self._names = {target[:2]: name for name, target in self.targets.items()}
+
+    def name_of(self, reference: Json) -> str:
+        """What the model calls the tool that a call, or a choice, refers to."""
+        namespace, name = reference.get("namespace"), str(reference.get("name"))
+        return self._names.get((str(namespace) if namespace else None, name), name)
+
+    def chosen(self, choice: Any) -> tuple[list[Json], Any]:
+        """The functions to offer, and `tool_choice` as in chat completions."""
+        match choice:
+            case "auto" | "none" | "required":
+                return self.functions, choice
+            case {"type": "function" | "custom", "name": str()}:
+                return self.functions, named_choice(self.name_of(choice))
+            case {"type": "allowed_tools", "tools": list(allowed)}:
+                names = {self.name_of(tool) for tool in allowed if isinstance(tool, dict)}
+                functions = [f for f in self.functions if f["function"]["name"] in names]
+                return functions, choice.get("mode")
+        raise invalid(
+            "tool_choice",
+            'tool_choice must be "auto", "none", "required", {"type": "function", "name": ...}, '
+            'or of type "custom" or "allowed_tools". This server runs no tools of its own',
+        )
+
+
+def custom_input(call: ToolCall) -> str:
+    match list(call.arguments.values()):
+        case [str(text)]:  # under whatever name
+            return text
+    text = call.arguments.get("input")
+    return text if isinstance(text, str) else arguments_text(call)
+
+
+def _callable(tools: list[Tool], namespace: str | None = None) -> Iterator[tuple[Target, Tool]]:
+    for tool in tools:
+        if tool.type == "namespace":
+            for first in tool.tools[:1]:  # said once, since each token of a prompt costs time
+                first.description = f"{tool.description}\n\n{first.description}".strip()
+            yield from _callable(tool.tools, tool.name)
+        elif tool.type in ("function", "custom"):
+            yield Target(namespace, tool.name, tool.type == "custom"), tool
+        else:  # such as web_search, which a provider runs
+            note_ignored("kind of tool", tool.type)
+
+
+def _function(name: str, tool: Tool) -> Json:
+    if tool.type == "function":
+        return function_tool(name, tool.description, tool.parameters, tool.strict)
+    description = tool.description
+    if grammar := tool.format.get("definition"):
+        description += (
+            f"\n\nThe input must match this {tool.format.get('syntax')} grammar:\n{grammar}"
+        )
+    return function_tool(name, description.strip(), _ONE_TEXT, strict=False)
