@@ -45,12 +45,15 @@ class ScriptedState:
 class Scripted:
     """A subclass gives `reply_to(prompt)`: tokens, or exceptions to raise in their place."""
 
-    vocabulary_size = 258
+    vocabulary_size, checks_drafts = 258, False
 
     def new_state(self):
         return ScriptedState()
 
     def admits(self, tokens, running):
+        return True
+
+    def borrow(self, nbytes):
         return True
 
     def most_rows(self):
