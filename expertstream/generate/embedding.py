@@ -8,16 +8,18 @@ import numpy as np
 from expertstream.errors import InputError
 from expertstream.generate.client import Client
 from expertstream.generate.many import in_groups, run_together
-from expertstream.generate.request import Request
+from expertstream.generate.request import Request, Usage
 
 POOLINGS = ("mean", "last")
 
 
 class Embedding(Request):
-    hidden = True
+    hidden, picked = True, 0
 
-    def __init__(self, tokens: list[int], notify: Callable[[], object], pooling: str) -> None:
-        super().__init__(tokens, notify)
+    def __init__(
+        self, tokens: list[int], notify: Callable[[], object], pooling: str, bulk: bool = False
+    ) -> None:
+        super().__init__(tokens, notify, bulk)
         if pooling == "mean":
             self.position = 0
         self._sum = np.zeros(1)
@@ -25,6 +27,10 @@ class Embedding(Request):
     @property
     def in_prompt(self) -> bool:
         return True
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self.tokens), self.cached or 0, prompt=self.prompt_usage)
 
     def accept(self, state: np.ndarray) -> None:
         self._sum = self._sum + state  # row by row, so that the cuts between passes cannot show

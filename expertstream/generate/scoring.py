@@ -94,14 +94,15 @@ class Scoring(Request):
 class Echo(Generation):
     """Scores its prompt in the passes that read it. It may be for no new tokens at all."""
 
-    def __init__(self, *arguments: Any, scores: Scores, **more: Any) -> None:
+    def __init__(self, *arguments: Any, scores: Scores | None, **more: Any) -> None:
         super().__init__(*arguments, **more)
-        self.scores, self.position = scores, scores.known
-        self.allowed = max(1, self.allowed)
+        self._scores, self.allowed = scores, max(1, self.allowed)
+        if scores:
+            self.position = scores.known
 
     def accept(self, logits: np.ndarray) -> None:
-        if self.position < len(self.scores.logprobs):
-            self.scores.add(self.position, logits, self._vocabulary_size)
+        if self._scores and self.position < len(self._scores.logprobs):
+            self._scores.add(self.position, logits, self._vocabulary_size)
         elif self.limit:
             super().accept(logits)
         else:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from expertstream.errors import InputError
 from expertstream.model import Model
+from expertstream.serve import tokens
 from expertstream.serve.exchange import Exchange, Exchanges
 from expertstream.serve.failures import ApiError, as_api_error, client_left, stopping
 from expertstream.serve.figures import Figures
@@ -50,6 +51,9 @@ class App:
             Route("/v1/models/{name:path}", self._one_model),
             *(self._queued(path, protocol) for path, protocol in PROTOCOLS.items()),
             self._queued("/v1/messages/count_tokens", count_tokens),
+            self._queued("/tokenize", tokens.tokenize),
+            self._queued("/detokenize", tokens.detokenize),
+            Route("/tokenizer_info", lambda _: JsonResponse(tokens.tokenizer_info(model))),
         ]
         self._guard = Guard(Router(self.routes, redirect_slashes=False), api_key, self._figures)
 

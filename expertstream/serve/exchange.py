@@ -123,7 +123,7 @@ class Exchange:
         if request.error:
             self.cancel(self.error or as_api_error(request.error))
         elif request.finished:
-            self._choices[job] = Choice.of(request)
+            self._choices[job] = self.order.jobs[job].choice(request)
         # Neither may keep the request's data alive until a collection.
         request.error, request.notify = None, lambda: None
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 
+import numpy as np
+
 from expertstream.generate.generation import Delta, Generation, Piece
 from expertstream.generate.options import Options
 from expertstream.generate.reply import Part
@@ -27,6 +29,10 @@ class Job:
         prompt = self.prompt.tolist()
         return Generation(prompt, self.options, model.tokenizer, model.context, notify, bulk)
 
+    def choice(self, request: Generation) -> "Choice":
+        """Once what `generation` gave has finished."""
+        return Choice.of(request)
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -38,6 +44,7 @@ class Choice:
     stop_string: str | None = None  # the one that ended it
     parts: list[Part] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)  # those with a log-probability
+    vector: np.ndarray | None = None  # of an embedding, which has nothing else
 
     @classmethod
     def of(cls, generation: Generation, deltas: Iterable[Delta] | None = None) -> "Choice":

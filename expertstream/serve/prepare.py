@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from expertstream.errors import ContextFullError, InputError
+from expertstream.errors import ContextFullError
 from expertstream.generate.preparation import Prepared
 from expertstream.generate.prompts import check_room
 from expertstream.generate.rendering import Rendering
@@ -14,7 +14,7 @@ from expertstream.model import Model
 from expertstream.serve.failures import ApiError, invalid, unsupported
 from expertstream.serve.jobs import Job
 from expertstream.serve.limits import MOST_HELD_LOGPROBS
-from expertstream.serve.schema import ConversationBody, GenerationBody, Json
+from expertstream.serve.schema import ConversationBody, Json
 from expertstream.text import TokenLimit
 from expertstream.text.reply_formats import reply_format
 
@@ -46,7 +46,7 @@ def chat_job(
     if offered and reply_format(model.chat_template.source).calls is None:
         raise unsupported("tools", f"{model.name}'s chat template has no tool calls that we know")
     options = vars(question) | body.options()
-    with _naming(param):
+    with naming(param):
         return _job(model, model._prepare_chat(options.pop("messages"), **options))
 
 
@@ -57,29 +57,12 @@ def count_prompt(model: Model, question: Question, body: ConversationBody) -> in
         options["tools"] = None
     limit = TokenLimit(max(2 * model.context, _ALWAYS_COUNTED))
     rendering = Rendering.taken_from(options)
-    with _naming("messages"):
+    with naming("messages"):
         return len(rendering.prompt(model.chat_template, question.messages, limit))
 
 
-def text_jobs(model: Model, prompts: list[Any], body: GenerationBody, **options: Any) -> list[Job]:
-    """To continue each prompt, which is text or token ids."""
-    prepare = model._preparer.for_prompts(**options, **body.options())
-    size = model.tokenizer.vocabulary_size
-    for prompt in prompts:
-        is_ids = isinstance(prompt, list) and all(type(t) is int and 0 <= t < size for t in prompt)
-        if not (is_ids or isinstance(prompt, str)):
-            raise invalid("prompt", f"a prompt must be text, or a list of token ids below {size}")
-    with _naming("prompt"):
-        try:
-            return [_job(model, prepare(prompt)) for prompt in prompts]
-        except InputError as error:
-            if all(prompts) or isinstance(error, ContextFullError):
-                raise
-            raise invalid("prompt", "the prompt is empty") from None
-
-
 @contextmanager
-def _naming(param: str) -> Iterator[None]:
+def naming(param: str) -> Iterator[None]:
     """Agents look for the code, and some for these first words, to shorten their history."""
     try:
         yield

@@ -90,7 +90,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _unlimited(value: Any) -> Any:
+def unlimited(value: Any) -> Any:
     return None if value == -1 else value  # as for llama.cpp
 
 
@@ -101,7 +101,7 @@ def _also(*names: str) -> Any:
 # Without fail_fast, a long list of mistakes would make as long a list of errors.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
-MostTokens = Annotated[Count | None, BeforeValidator(_unlimited)]
+MostTokens = Annotated[Count | None, BeforeValidator(unlimited)]
 Name = Annotated[str, Field(min_length=1)]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=limits.LONGEST_STOP)]],

@@ -4,11 +4,12 @@ None of this needs HTTP:
 
     order = PROTOCOLS["/v1/chat/completions"](model, body)
     ...  # run each of `order.jobs`
-    response = order.whole([Choice.of(generation) for generation in generations])
+    response = order.whole([job.choice(request) for job, request in finished])
 """
 
 from expertstream.serve.protocols.chat import ChatCompletions
 from expertstream.serve.protocols.completions import Completions
+from expertstream.serve.protocols.embeddings import Embeddings
 from expertstream.serve.protocols.messages import Messages
 from expertstream.serve.protocols.order import Order
 from expertstream.serve.protocols.responses import Responses
@@ -16,7 +17,7 @@ from expertstream.serve.protocols.responses import Responses
 __all__ = ["PROTOCOLS", "Order", "protocol_at"]
 
 PROTOCOLS: dict[str, type[Order]] = {
-    kind.path: kind for kind in (ChatCompletions, Completions, Messages, Responses)
+    kind.path: kind for kind in (ChatCompletions, Completions, Embeddings, Messages, Responses)
 }
 
 

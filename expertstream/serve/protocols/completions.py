@@ -1,13 +1,21 @@
 """OpenAI's plain completions: prompts are continued as they are, without a chat template."""
 
+from array import array
 from collections import Counter
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Annotated, Any, cast
+
+from pydantic import BeforeValidator, Field
 
 from expertstream.generate.generation import Piece
+from expertstream.generate.prompts import context_limit
 from expertstream.generate.reply import Answer, Part
+from expertstream.model import Model
 from expertstream.serve.failures import invalid
-from expertstream.serve.prepare import repeated, text_jobs
+from expertstream.serve.jobs import Job
+from expertstream.serve.prepare import naming, repeated
+from expertstream.serve.protocols.echo import EchoJob, echoing
 from expertstream.serve.protocols.openai import (
     LEAST_LOGPROB,
     MOST_CHOICES,
@@ -16,20 +24,37 @@ from expertstream.serve.protocols.openai import (
     spelling,
     text_of,
 )
-from expertstream.serve.schema import Json, MostTokens, TopCount, only, parse
+from expertstream.serve.schema import Json, TopCount, parse, unlimited
 
 
 class CompletionBody(ChoicesBody):
     prompt: Any
-    max_tokens: MostTokens = None
+    max_tokens: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(unlimited)] = None
     logprobs: TopCount | None = None
-    echo: Annotated[Any, only(False)] = None
+    echo: bool = False
 
-    @property
-    def prompts(self) -> list[Any]:
-        prompt = self.prompt
-        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        return prompt if several else [prompt]
+
+def as_prompts(given: Any) -> list[Any]:
+    """A list of token ids is one prompt, and a list of texts or of such lists is several."""
+    several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    return given if several else [given]
+
+
+def text_jobs(model: Model, prompts: list[Any], param: str, **options: Any) -> list[Job]:
+    """To continue each prompt, which is text or token ids. `param` is their name in the body."""
+    prepare, size = model._preparer.for_prompts(**options), model.tokenizer.vocabulary_size
+    jobs = []
+    for prompt in prompts:
+        is_ids = isinstance(prompt, list) and all(type(t) is int and 0 <= t < size for t in prompt)
+        if not (is_ids or isinstance(prompt, str)):
+            raise invalid(param, f"each {param} must be text, or a list of token ids below {size}")
+        if not (prompt or (prompt == "" and model.tokenize(""))):
+            raise invalid(param, f"the {param} is empty")
+        with naming(param):
+            ids, checked = prepare(prompt)
+            context_limit(model._engine).check(len(ids) + (checked.max_tokens != 0))
+        jobs.append(Job(array("i", ids), checked))
+    return jobs
 
 
 class Completions(ChoicesOrder):
@@ -38,20 +63,49 @@ class Completions(ChoicesOrder):
 
     def read(self, given: Json) -> None:
         body = parse(CompletionBody, given)
-        if len(body.prompts) * body.n > MOST_CHOICES:
+        prompts = as_prompts(body.prompt)
+        if len(prompts) * body.n > MOST_CHOICES:
             raise invalid("prompt", f"the prompts, times n, may be at most {MOST_CHOICES}")
         self.read_streaming(body)
         jobs = text_jobs(
             self.model,
-            body.prompts,
-            body,
+            prompts,
+            "prompt",
             max_tokens=body.max_tokens,
             answer_stop=body.stop,
             logprobs=body.logprobs,
             response_format=body.response_format,
+            **body.options(),
         )
-        self.jobs = repeated(jobs, body.n)
+        self.jobs, self._echo = repeated(jobs, body.n), body.echo
+        if body.echo:
+            each = [prompt for prompt in prompts for _ in range(body.n)]
+            self.jobs = echoing(self.model, self.jobs, each, self.stream)
+        elif body.max_tokens == 0:
+            self.jobs = [EchoJob(**vars(job)) for job in self.jobs]
+        if body.max_tokens in (0, 1):  # scoring: they leave after the prompt, so let all share it
+            self.jobs_at_once = MOST_CHOICES
+        self._unechoed = set(range(len(self.jobs) * body.echo))
         self._offsets: Counter[int] = Counter()  # in each choice's text
+
+    def choice(
+        self,
+        job: int,
+        parts: Sequence[Part] = (),
+        pieces: Sequence[Piece] = (),
+        finish_reason: str | None = None,
+    ) -> Json:
+        if job in self._unechoed and (parts or pieces or finish_reason):
+            self._unechoed.remove(job)
+            text, scored = cast(EchoJob, self.jobs[job]).echo(self.model)
+            parts, pieces = [Answer(text), *parts], [*scored, *pieces]
+        return super().choice(job, parts, pieces, finish_reason)
+
+    def _is_scored(self, piece: Piece) -> bool:
+        """An echo lists every token. lm-evaluation-harness drops the last, as the generated one."""
+        if self._echo:
+            return self.jobs[0].options.logprobs is not None
+        return super()._is_scored(piece)
 
     def content(self, job: int, parts: Sequence[Part]) -> Json:
         return {"text": text_of(parts, Answer)}
@@ -61,12 +115,21 @@ class Completions(ChoicesOrder):
         for piece in pieces:
             offsets.append(self._offsets[job])
             self._offsets[job] += len(piece.text)
+        spell = cache(partial(spelling, tokenizer))
         return {
-            "tokens": [spelling(tokenizer, piece.token) for piece in pieces],
-            "token_logprobs": [max(piece.logprob or 0.0, LEAST_LOGPROB) for piece in pieces],
+            "tokens": [spell(piece.token) for piece in pieces],
+            "token_logprobs": [p.logprob and max(p.logprob, LEAST_LOGPROB) for p in pieces],
             "top_logprobs": [
-                {spelling(tokenizer, token): max(value, LEAST_LOGPROB) for token, value in p.top}
+                # Two tokens may be spelled alike, and then the likelier stands.
+                None if p.logprob is None else _first_of_each(p.top, spell)
                 for p in pieces
             ],
             "text_offset": offsets,
         }
+
+
+def _first_of_each(top: Sequence[tuple[int, float]], spell: Callable[[int], str]) -> Json:
+    entries: Json = {}
+    for token, value in top:
+        entries.setdefault(spell(token), max(value, LEAST_LOGPROB))
+    return entries
