@@ -71,6 +71,7 @@ class Backend(Protocol):
     vocabulary_size: int
     hidden_size: int
     parallel: int  # the most sequences in a pass
+    checks_drafts: bool  # whether a pass can take back the rows of a wrong draft
 
     def new_state(self) -> State: ...
 
@@ -82,6 +83,9 @@ class Backend(Protocol):
 
     def start(self, rows: Sequence[Rows]) -> Forward | None:
         """None if there is no memory for it."""
+
+    def borrow(self, nbytes: int) -> bool:
+        """Count memory that requests hold against the budget, or if negative give it back."""
 
     def forget(self) -> None:
         """Drop all that is kept for reuse."""

@@ -31,6 +31,7 @@ KV_SHARE = {"streamed": 1 / 2, "grouped": 7 / 8}  # of the shared memory, for se
 
 class Engine:
     cache: Cache
+    checks_drafts = True
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         """Lay the model out from its headers. It cannot run until `load`."""
@@ -125,6 +126,9 @@ class Engine:
     def _rest(self, *spare: Key) -> None:
         self._last = spare
         self.runner.ledger.give(self.recordings.rest(spare))
+
+    def borrow(self, nbytes: int) -> bool:
+        return self.cache.take_bytes(nbytes)
 
     def forget(self) -> None:
         self.cache.forget()
