@@ -227,14 +227,14 @@ def _show_towers(result: "TowersResult") -> None:
 def _conclusion(result: "TowersResult") -> str:
     grouped, *streamed = result.runs
     fitted = grouped.decode_source == "page cache"
-    against = "with all of them in memory" if fitted else "when the system pages them in"
+    against = "having every expert in memory" if fitted else "the system's own paging"
     lines = [
-        f"  with {run.store_bytes / result.tower_bytes:.0%} of the experts in memory, decoding has "
-        f"{run.decode_tok_s / grouped.decode_tok_s:.0%} of the speed that it has {against}"
+        f"  {run.decode_tok_s / grouped.decode_tok_s:.0%} of the speed, with "
+        f"{run.store_bytes / result.tower_bytes:.0%} of the experts in memory"
         for run in streamed
         if run.store_bytes < result.tower_bytes
     ]
-    return "\n".join(["Conclusion: on this machine,", *lines]) + "."
+    return "\n".join([f"Conclusion: compared with {against}, streaming decodes at", *lines])
 
 
 def _percent(share: float | None) -> str:
