@@ -40,7 +40,8 @@ MEMORY = "Memory and speed"
 PREFIXES = "Reusing prompts"
 STORE = "Streaming experts from disk"
 POLICIES = "Which experts stay in memory"
-GROUPS = (COMMON, MEMORY, PREFIXES, STORE, POLICIES)
+SERVER = "The server"  # only `serve` has these as flags
+GROUPS = (COMMON, SERVER, MEMORY, PREFIXES, STORE, POLICIES)
 
 _SIZE = re.compile(r"\+?(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])i?)?(?:b|bytes?)?")
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -138,6 +139,14 @@ def _not_empty(text: str) -> str:
     if not text:
         raise ValueError(text)
     return text
+
+
+def _origins(text: str) -> str:
+    """As browsers spell them: in lower case, with no path, and without the scheme's own port."""
+    origins = [origin.strip().lower().removesuffix("/") for origin in text.split(",")]
+    if not all(re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/*\s]+", each) for each in origins):
+        raise ValueError(text)
+    return ",".join(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins)
 
 
 def _on_or_off(value: bool) -> str:
@@ -336,7 +345,26 @@ class Settings:
         "The key that clients of the server must send.",
         unset="none",
         secret=True,
-        group=COMMON,
+        group=SERVER,
+    )
+    host: str = _knob(
+        Kind("ADDRESS", "an address, such as 127.0.0.1", _not_empty),
+        "Where to listen; 0.0.0.0 is everywhere.",
+        "127.0.0.1",
+        group=SERVER,
+    )
+    port: int = _knob(_count(0, 65_535), "The port; 0 takes a free one.", 8000, group=SERVER)
+    model: str | None = _knob(
+        Kind("MODEL", "a model's path or name", _not_empty),
+        "The model to serve, if none is given as an argument.",
+        unset="none",
+        group=SERVER,
+    )
+    origins: str | None = _knob(
+        Kind("LIST", "* or origins with commas between, such as https://example.org:81", _origins),
+        "Web pages that may call the server from a browser (CORS), with commas between, or *.",
+        unset="none",
+        group=SERVER,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from expertstream.notices import is_quiet, set_quiet
-from expertstream.settings import GROUPS, KNOBS, Knob
+from expertstream.settings import GROUPS, KNOBS, SERVER, Knob
 
 Knobs = dict[str, Any]
 
@@ -22,7 +22,7 @@ QuietFlag = Annotated[
 
 
 Command = Callable[..., None]
-_USUAL = tuple(name for name, knob in KNOBS.items() if not knob.secret)
+_USUAL = tuple(name for name, knob in KNOBS.items() if knob.group != SERVER)
 
 
 def with_some_knobs(*names: str) -> Callable[[Command], Command]:

@@ -1,4 +1,4 @@
-"""`expertstream serve`: the OpenAI API."""
+"""`expertstream serve`: the OpenAI and Anthropic APIs."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from expertstream.cli.opening import open_model
-from expertstream.cli.options import Knobs, ModelArgument, with_some_knobs
+from expertstream.cli.options import MODEL_HELP, Knobs, with_some_knobs
 from expertstream.errors import ExpertStreamError, SettingsError
-from expertstream.settings import KNOBS, parse_size, resolve
+from expertstream.settings import KNOBS, parse_size, resolve, variable
 
 _EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn")
 _LEAST_BODY, _MOST_BODY = 1 << 10, 64 << 20
@@ -17,14 +17,8 @@ _LEAST_BODY, _MOST_BODY = 1 << 10, 64 << 20
 
 @with_some_knobs(*KNOBS)
 def serve(
-    source: ModelArgument,
     knobs: Knobs,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is everywhere.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="P", help="The port; 0 takes a free one.")
-    ] = 8000,
+    source: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
     queue: Annotated[
         int, typer.Option(min=0, max=1024, metavar="N", help="Requests that may wait.")
     ] = 16,
@@ -34,7 +28,7 @@ def serve(
         typer.Option(min=0, max=86400, metavar="S", help="Seconds to finish in, after SIGTERM."),
     ] = 10,
 ) -> None:
-    """Serve the OpenAI API."""
+    """Serve the OpenAI and Anthropic APIs, and a chat page."""
     body_bytes = parse_size(max_body)
     if not _LEAST_BODY <= body_bytes <= _MOST_BODY:
         raise SettingsError(f"--max-body must be from 1K to 64M, not {max_body!r}")
@@ -46,8 +40,11 @@ def serve(
     from expertstream import serve as api
 
     settings = resolve(**knobs)
-    limits = api.Limits(queue, body_bytes, grace, running=settings.parallel or api.Limits.running)
+    if not (model := source or settings.model):
+        raise SettingsError(f"name a model to serve, or set {variable('model')}")
+    running = settings.parallel or api.Limits.running
+    origins = tuple(settings.origins.split(",")) if settings.origins else ()
+    limits = api.Limits(queue, body_bytes, grace, running=running, origins=origins)
     settings = replace(settings, reserve=settings.reserve + limits.reserved_bytes)
-    api.serve(
-        lambda: open_model(source, {"settings": settings}), host, port, limits, settings.api_key
-    )
+    where = settings.host, settings.port
+    api.serve(lambda: open_model(model, {"settings": settings}), *where, limits, settings.api_key)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import expertstream
-from expertstream.settings import KNOBS
+from expertstream.settings import KNOBS, SERVER
 
 COMMAND = [sys.executable, "-m", "expertstream"]
 
@@ -22,7 +22,7 @@ def test_light_commands_import_nothing_heavy(argument):
 @pytest.mark.parametrize("command", ["run", "bench", "env"])
 def test_every_knob_has_a_flag(cli, command):
     words = cli(command, "--help").out.split()
-    assert {knob.flag for knob in KNOBS.values() if not knob.secret} <= set(words)
+    assert {knob.flag for knob in KNOBS.values() if knob.group != SERVER} <= set(words)
 
 
 @pytest.mark.parametrize(
