@@ -320,6 +320,12 @@ class Settings:
         group=STORE,
     )
     overlap: bool = _knob(SWITCH, "Compute while reads are in flight.", True, group=STORE)
+    read_timeout: float = _knob(
+        _number(0.1, 86_400),
+        "Seconds that the disk may answer nothing, before requests fail.",
+        60.0,
+        group=STORE,
+    )
     isa: str = _knob(
         _choice("auto", "avx2", "avxvnni", "avx512vnni", "neon", "portable"),
         "Instruction set: auto, avx2, avxvnni, avx512vnni, neon or portable.",

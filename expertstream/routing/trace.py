@@ -140,7 +140,7 @@ class Trace:
 
     def validated(self) -> "Trace":
         """Refuse what compiled code, which checks no bounds, must not be given."""
-        if not len(self.batches):
+        if not len(self.ids):
             raise TraceError("it holds no routing: record at least one token")
         check_shape(self.layers, self.experts)
         if self.batches["layer"].max() >= self.layers:
