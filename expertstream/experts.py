@@ -24,7 +24,7 @@ from expertstream.compute.tape import Tape
 from expertstream.errors import InputError
 from expertstream.handle import Handle
 from expertstream.kernels.activation import ACTIVATIONS, Activation
-from expertstream.models.architectures import expert_activation
+from expertstream.models.architectures import expert_activation, unknown_types
 from expertstream.moe.path import Segment
 from expertstream.platform.memory import Region
 from expertstream.runtime.plan import Needs
@@ -45,11 +45,20 @@ def open_experts(
         layers = towers_from_arrays(source)
         return Experts(checkpoint_of(layers), layers, ACTIVATIONS[activation or "swiglu"], settings)
     with ExitStack() as on_failure:
-        checkpoint = on_failure.enter_context(open_checkpoint(source))
-        chosen = ACTIVATIONS[activation] if activation else expert_activation(checkpoint)
-        experts = Experts(checkpoint, find_towers(checkpoint), chosen, settings)
+        judge = functools.partial(_contents, activation=activation)
+        checkpoint = on_failure.enter_context(open_checkpoint(source, judge))
+        experts = Experts(checkpoint, *_contents(checkpoint, activation), settings)
         on_failure.pop_all()
     return experts
+
+
+def _contents(
+    checkpoint: Checkpoint, activation: str | None
+) -> tuple[dict[int, LayerTowers], Activation]:
+    layers = find_towers(checkpoint)
+    if obstacle := unknown_types({t.name: t.type for each in layers.values() for t in each.towers}):
+        raise obstacle.error
+    return layers, ACTIVATIONS[activation] if activation else expert_activation(checkpoint)
 
 
 class _Place:

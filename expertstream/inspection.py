@@ -6,9 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor, find_towers, open_headers
+from expertstream.checkpoint import (
+    Checkpoint,
+    LayerTowers,
+    Tensor,
+    checksums,
+    find_towers,
+    open_headers,
+)
+from expertstream.checkpoint.checksums import Checksum
 from expertstream.checkpoint.hyperparameters import Hyperparameters
-from expertstream.checkpoint.sources import shard_names
+from expertstream.checkpoint.opening import locate, open_location
+from expertstream.checkpoint.sources import LocalFolder, shard_names
 from expertstream.checkpoint.tensor_types import UNKNOWN_TYPE
 from expertstream.errors import CheckpointError
 from expertstream.models.architectures import Obstacle, survey, unknown_architecture, unknown_types
@@ -74,46 +83,104 @@ class Inspection:
     types: list[Role]
 
 
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    store: str
+    architecture: str | None
+    bytes: int
+    runnable: bool  # natively
+    verdict: str
+
+
 def inspect(source: str | os.PathLike[str]) -> Inspection:
     with open_headers(source) as checkpoint:
-        shards = _shards(checkpoint)
-        faults = [problem for problem in checkpoint.problems if UNKNOWN_TYPE not in problem]
-        gaps = [Gap("shards", _unsound(shards), " ".join(faults))] if faults else []
-        # With a header out of reach, what seems to be missing may be in it.
-        has_headers = len(faults) == sum(s.missing_bytes > 0 for s in shards)
-        towers: dict[int, LayerTowers] = {}
-        try:
-            towers = find_towers(checkpoint)
-        except CheckpointError as error:
-            if str(error) not in checkpoint.problems:
-                gaps.append(Gap("experts", [], str(error)))
-        obstacles = survey(checkpoint, towers)[1] if towers and has_headers else []
-        tower_types = {t.name: t.type for layer in towers.values() for t in layer.towers}
-        obstacles += _also_certain(checkpoint, tower_types, obstacles)
-        gaps += [Gap(o.kind, o.names, str(o.error)) for o in obstacles]
-        if checkpoint.architecture:  # which, like the tokenizer, only the first shard states
-            gaps += _tokenizer_gaps(checkpoint)
-        roles = _roles(checkpoint.tensors.values(), towers)
-        table_bytes = sum(t.nbytes for t in checkpoint.tensors.values() if t.name in ON_DISK)
-        return Inspection(
-            name=checkpoint.name,
-            format=checkpoint.format,
-            architecture=checkpoint.architecture or None,
-            shards=shards,
-            whole=not faults,
-            runnable=not any(gap.fatal for gap in gaps),
-            experts_usable=bool(towers) and not (checkpoint.problems or unknown_types(tower_types)),
-            missing=gaps,
-            layers=_stated(checkpoint, "block_count"),
-            expert_layers=len(towers),
-            experts=max((layer.experts for layer in towers.values()), default=None),
-            experts_per_token=_stated(checkpoint, "expert_used_count"),
-            expert_bytes=sum(role.bytes for role in roles if role.routed),
-            table_bytes=table_bytes,
-            dense_bytes=sum(role.bytes for role in roles if not role.routed) - table_bytes,
-            slices=_slices(towers),
-            types=roles,
+        return _inspect(checkpoint, with_tokenizer=True)
+
+
+def verify(source: str | os.PathLike[str]) -> Iterator[Checksum]:
+    """Read each of a model's weight files whole, and compare it with its publisher's SHA-256."""
+    location = locate(source)
+    if not isinstance(location.folder, LocalFolder):
+        raise CheckpointError(
+            f"{location.name} is not on this disk, so there is nothing to verify."
         )
+    with open_location(location) as checkpoint:
+        paths = [file.path for file in checkpoint.files]
+    return map(checksums.verify, paths)
+
+
+def stored() -> list[Stored]:
+    """The MoE models on this disk. Tokenizers are left unjudged: each takes a second to build."""
+    from expertstream.checkpoint import stores
+    from expertstream.checkpoint.hub import cache
+
+    models = []
+    for store, location in stores.stored_models():
+        with stores.passed_over(location.name), open_location(location) as checkpoint:
+            found = _inspect(checkpoint, with_tokenizer=False)
+            if found.experts or _stated(checkpoint, "expert_count"):
+                size = sum(shard.bytes for shard in found.shards)
+                about = found.architecture, size, found.runnable, _verdict(found)
+                models.append(Stored(location.name, store, *about))
+    for repo in cache.cached_repos():
+        with stores.passed_over(repo):
+            if size := sum(part.stat().st_size for part in cache.unfinished(repo)):
+                models.append(
+                    Stored(repo, stores.HUB, None, size, False, "no: unfinished download")
+                )
+    return models
+
+
+def _verdict(found: Inspection) -> str:
+    if found.runnable:
+        return "yes"
+    if not found.whole:
+        return "no: incomplete"
+    if found.format == "safetensors":
+        return "only through transformers, if at all"
+    return f"no: {next(gap.kind for gap in found.missing if gap.fatal)}"
+
+
+def _inspect(checkpoint: Checkpoint, with_tokenizer: bool) -> Inspection:
+    shards = _shards(checkpoint)
+    faults = [problem for problem in checkpoint.problems if UNKNOWN_TYPE not in problem]
+    gaps = [Gap("shards", _unsound(shards), " ".join(faults))] if faults else []
+    # With a header out of reach, what seems to be missing may be in it.
+    has_headers = len(faults) == sum(s.missing_bytes > 0 for s in shards)
+    towers: dict[int, LayerTowers] = {}
+    try:
+        towers = find_towers(checkpoint)
+    except CheckpointError as error:
+        if str(error) not in checkpoint.problems:
+            gaps.append(Gap("experts", [], str(error)))
+    obstacles = survey(checkpoint, towers)[1] if towers and has_headers else []
+    tower_types = {t.name: t.type for layer in towers.values() for t in layer.towers}
+    obstacles += _also_certain(checkpoint, tower_types, obstacles)
+    gaps += [Gap(o.kind, o.names, str(o.error)) for o in obstacles]
+    if with_tokenizer and checkpoint.architecture:  # only the first shard states either
+        gaps += _tokenizer_gaps(checkpoint)
+    roles = _roles(checkpoint.tensors.values(), towers)
+    table_bytes = sum(t.nbytes for t in checkpoint.tensors.values() if t.name in ON_DISK)
+    return Inspection(
+        name=checkpoint.name,
+        format=checkpoint.format,
+        architecture=checkpoint.architecture or None,
+        shards=shards,
+        whole=not faults,
+        runnable=not any(gap.fatal for gap in gaps),
+        experts_usable=bool(towers) and not (checkpoint.problems or unknown_types(tower_types)),
+        missing=gaps,
+        layers=_stated(checkpoint, "block_count"),
+        expert_layers=len(towers),
+        experts=max((layer.experts for layer in towers.values()), default=None),
+        experts_per_token=_stated(checkpoint, "expert_used_count"),
+        expert_bytes=sum(role.bytes for role in roles if role.routed),
+        table_bytes=table_bytes,
+        dense_bytes=sum(role.bytes for role in roles if not role.routed) - table_bytes,
+        slices=_slices(towers),
+        types=roles,
+    )
 
 
 def _stated(checkpoint: Checkpoint, key: str) -> int | None:
@@ -125,7 +192,7 @@ def _stated(checkpoint: Checkpoint, key: str) -> int | None:
 
 def _shards(checkpoint: Checkpoint) -> list[Shard]:
     ends = {file: file.size for file in checkpoint.files}
-    for tensor in checkpoint.tensors.values():
+    for tensor in checkpoint.stored.values():
         ends[tensor.file] = max(ends[tensor.file], tensor.offset + tensor.nbytes)
     return [Shard(file.path.name, file.size, end - file.size) for file, end in ends.items()]
 

@@ -1,7 +1,8 @@
 """GGUF and safetensors, whole or sharded, as a table of name: (file, offset, type, shape).
 
-`opening` is the way in. It asks `sources` (or `hub`) which files make up the model, and has
-`gguf_header` or `safetensors_header` parse each. `towers` then finds the experts among the tensors.
+`opening` is the way in. It asks `sources`, `hub` or `ollama` which files make up the model, has
+`gguf_header` or `safetensors_header` parse each, and `dialects` put other programs' GGUFs in
+llama.cpp's layout. `towers` then finds the experts among the tensors.
 """
 
 from expertstream.checkpoint.array_towers import checkpoint_of, towers_from_arrays

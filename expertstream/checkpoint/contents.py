@@ -52,6 +52,11 @@ class Checkpoint:
     header_digest: bytes = b""
     headers_only: bool = False
     problems: list[str] = field(default_factory=list)  # only `open_headers` tolerates any
+    # The tensors as the files list them, where `tensors` is a translation of that.
+    stored: dict[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.stored = self.stored or self.tensors
 
     @property
     def architecture(self) -> str:
@@ -65,8 +70,8 @@ class Checkpoint:
         digest.update(repr([file.size for file in self.files]).encode())
         if not self.headers_only:
             # Sampled apart, or thousands of experts would crowd out a fine-tune of attention alone.
-            experts = [t for t in self.tensors.values() if ".experts." in t.name]
-            others = [t for t in self.tensors.values() if ".experts." not in t.name]
+            experts = [t for t in self.stored.values() if ".experts." in t.name]
+            others = [t for t in self.stored.values() if ".experts." not in t.name]
             for tensor in _spread(others) + _spread(experts):
                 nbytes = min(tensor.nbytes, _SAMPLE_BYTES)
                 middle = tensor.offset + (tensor.nbytes - nbytes) // 2

@@ -1,8 +1,9 @@
 """Saying what is wrong with a file, in the words of the person who downloaded it."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
-from expertstream.checkpoint.contents import Header
+from expertstream.checkpoint.contents import Header, Tensor
 from expertstream.checkpoint.files import ModelFile
 from expertstream.checkpoint.tensor_types import UNKNOWN_TYPE
 from expertstream.errors import CheckpointError
@@ -65,8 +66,8 @@ def check_no_overlap(header: Header) -> None:
             raise damaged(header.file, f"tensors {first.name} and {second.name} overlap")
 
 
-def unknown_type(headers: list[Header]) -> str | None:
-    for tensor in (tensor for header in headers for tensor in header.tensors):
+def unknown_type(tensors: Iterable[Tensor]) -> str | None:
+    for tensor in tensors:
         if tensor.type.startswith(UNKNOWN_TYPE):
             return (
                 f"{tensor.file}: tensor {tensor.name} has the {tensor.type}. The file may be for a "

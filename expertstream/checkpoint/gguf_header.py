@@ -28,7 +28,7 @@ _SCALARS = {
 }
 _U32, _U64 = _SCALARS[4], _SCALARS[10]
 _DEFAULT_ALIGNMENT = 32
-_FIRST_READ, _LARGEST_READ_AHEAD = 64 << 10, 2 << 20
+_FIRST_READ, _LARGEST_READ_AHEAD = 4 << 10, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,18 @@ class GgufMetadata(Mapping[str, Any]):
         """An array's length, without decoding it; 0 if the key is absent or not an array."""
         value = self._values.get(key)
         return value.count if isinstance(value, _Array) else 0
+
+    def changed(self, values: Mapping[str, Any]) -> "GgufMetadata":
+        return GgufMetadata({**self._values, **values})
+
+    def with_prefix(self, old: str, new: str) -> "GgufMetadata":
+        """With the keys that start with `old` renamed."""
+        return GgufMetadata(
+            {
+                new + key.removeprefix(old) if key.startswith(old) else key: value
+                for key, value in self._values.items()
+            }
+        )
 
     def __contains__(self, key: object) -> bool:
         return key in self._values

@@ -35,6 +35,7 @@ _CONFIG_KEYS = {
     "rope_scaling.mscale_all_dim",
     "rope.share": "rope_parameters.partial_rotary_factor partial_rotary_factor",
     "hidden_activation": "mlp_hidden_act hidden_activation hidden_act",
+    "swiglu_clamp_exp": "swiglu_limit swiglu_limits",
 }
 
 # Settings that change the result, and the values with which they do not. Any other value is
@@ -49,6 +50,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
             "rope.scaling.yarn_attn_factor",
             "rope.scaling.yarn_ext_factor",
             "rope.share",
+            "ssm.v_head_reordered",
         ),
         (1,),
     ),

@@ -3,13 +3,12 @@
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from expertstream.checkpoint import limits
+from expertstream.checkpoint import dialects, limits
 from expertstream.checkpoint.contents import Checkpoint, Header, Tensor
 from expertstream.checkpoint.diagnosis import (
     check_no_overlap,
@@ -19,7 +18,9 @@ from expertstream.checkpoint.diagnosis import (
     unknown_type,
 )
 from expertstream.checkpoint.files import ModelFile
-from expertstream.checkpoint.gguf_header import read_gguf_header
+from expertstream.checkpoint.gguf_header import GgufMetadata, read_gguf_header
+from expertstream.checkpoint.names import HubName, OllamaName, parse_name
+from expertstream.checkpoint.ollama import ollama_source
 from expertstream.checkpoint.safetensors_header import (
     read_index,
     read_json,
@@ -28,7 +29,6 @@ from expertstream.checkpoint.safetensors_header import (
 from expertstream.checkpoint.sources import (
     CONFIG,
     INDEX_SUFFIX,
-    MODEL_SUFFIXES,
     Location,
     local_source,
     model_stem,
@@ -38,26 +38,38 @@ from expertstream.checkpoint.sources import (
 )
 from expertstream.errors import CheckpointError, InputError, UnsupportedError
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
+Source = str | os.PathLike[str] | HubName
+Judge = Callable[[Checkpoint], object]
 _HEADER_READERS = {"gguf": read_gguf_header, "safetensors": read_safetensors_header}
 
 
-def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Open a file, any shard, a folder with one model, `org/repo` or `org/repo:Q4_K_M`."""
-    return _open(source, headers_only=False)
+def open_checkpoint(source: Source, judge: Judge | None = None) -> Checkpoint:
+    """Open a file, any shard, a folder with one model, or a name on the hub or in Ollama's store.
+
+    Before any weights are downloaded, `judge` gets the model's headers, and may raise to refuse it.
+    """
+
+    def before_download(remote: Location) -> None:
+        with open_location(remote, headers_only=True, tolerant=False) as headers:
+            if judge:
+                judge(headers)
+
+    return open_location(locate(source, before_download), headers_only=False, tolerant=False)
 
 
-def open_headers(source: str | os.PathLike[str]) -> Checkpoint:
+def open_headers(source: Source) -> Checkpoint:
     """Describe a model without needing its weights.
 
     Missing or cut shards and unknown types are listed in `problems`. A model on the hub is not
     downloaded: its headers are fetched by range requests.
     """
-    return _open(source, headers_only=True)
+    return open_location(locate(source))
 
 
-def _open(source: str | os.PathLike[str], headers_only: bool) -> Checkpoint:
-    assembly = _Assembly(_find(source, headers_only), headers_only)
+def open_location(
+    location: Location, headers_only: bool = True, tolerant: bool = True
+) -> Checkpoint:
+    assembly = _Assembly(location, headers_only, tolerant)
     try:
         return assembly.build()
     except BaseException:
@@ -66,37 +78,44 @@ def _open(source: str | os.PathLike[str], headers_only: bool) -> Checkpoint:
         raise
 
 
-def _find(source: str | os.PathLike[str], headers_only: bool) -> Location:
+def locate(source: Source, before_download: Callable[[Location], None] | None = None) -> Location:
+    """With no `before_download`, a model on the hub stays there."""
+    found = source if isinstance(source, HubName) else identify(source)
+    if isinstance(found, HubName):
+        from expertstream.checkpoint.hub import hub_source
+
+        return hub_source(found, before_download)
+    try:
+        return local_source(found) if isinstance(found, Path) else ollama_source(found)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {found}: {error.strerror}.") from error
+
+
+def identify(source: str | os.PathLike[str]) -> Path | HubName | OllamaName:
+    """A path that exists beats any other reading."""
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str) or not text:
         raise InputError(f"A model is a path or a hub name such as org/repo, not {source!r}.")
     path = Path(os.path.expanduser(text))
     if os.path.exists(path):
-        try:
-            return local_source(path)
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+        return path
     if os.path.islink(path):
         raise CheckpointError(f"{path} is a link to {path.readlink()}, which does not exist.")
-    match = _HUB_NAME.fullmatch(text)
-    # `models/x.gguf` is a mistyped path, though `org/repo.GGUF` may be a repository.
-    if not match or match[1].endswith(MODEL_SUFFIXES):
-        raise CheckpointError(
-            f"{path} does not exist. Give a .gguf or .safetensors file, a model's folder, "
-            "or a hub name such as org/repo or org/repo:Q4_K_M."
-        )
-    from expertstream.checkpoint.hub import hub_source
-
-    return hub_source(match[1], match[2], download=not headers_only)
+    if name := parse_name(text):
+        return name
+    raise CheckpointError(
+        f"{path} does not exist. Give a .gguf or .safetensors file, a model's folder, "
+        "a hub name such as org/repo or org/repo:Q4_K_M, or one of Ollama's, as ollama:NAME."
+    )
 
 
 class _Assembly:
     """Gathers the shards of one model."""
 
-    def __init__(self, source: Location, headers_only: bool) -> None:
+    def __init__(self, source: Location, headers_only: bool, tolerant: bool) -> None:
         self.source = source
         self.folder = source.folder
-        self.headers_only = headers_only
+        self.headers_only, self.tolerant = headers_only, tolerant
         self.opened: dict[str, ModelFile] = {}
         self.headers: dict[str, Header] = {}
         self.problems: list[str] = []
@@ -106,8 +125,11 @@ class _Assembly:
         indexed = entry.endswith(INDEX_SUFFIX)
         format = "safetensors" if indexed else detect_format(self._file(entry))
         headers, metadata = self._gguf() if format == "gguf" else self._safetensors()
-        if problem := unknown_type(headers):
-            if not self.headers_only:
+        tensors = stored = _merge(headers)
+        if isinstance(metadata, GgufMetadata):
+            metadata, tensors = dialects.translate(metadata, stored)
+        if problem := unknown_type(tensors.values()):
+            if not self.tolerant:
                 raise UnsupportedError(problem)
             self.problems.append(problem)
         digest = hashlib.sha256(b"".join(header.digest for header in headers))
@@ -118,11 +140,12 @@ class _Assembly:
             name=self._name(),
             folder=(self.folder.path / entry).parent,
             files=[header.file for header in headers],
-            tensors=_merge(headers),
+            tensors=tensors,
             metadata=metadata,
             header_digest=digest.digest(),
             headers_only=self.headers_only,
             problems=self.problems,
+            stored=stored,
         )
         for file in set(self.opened.values()) - set(checkpoint.files):
             file.close()
@@ -236,7 +259,7 @@ class _Assembly:
         try:
             yield
         except CheckpointError as error:
-            if not self.headers_only or isinstance(error, UnsupportedError):
+            if not self.tolerant or isinstance(error, UnsupportedError):
                 raise
             self.problems.append(str(error))
 

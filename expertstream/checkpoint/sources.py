@@ -17,7 +17,10 @@ MODEL_SUFFIXES = (".gguf", ".safetensors", INDEX_SUFFIX)
 _STANDARD_NAMES = ("model.safetensors", "model" + INDEX_SUFFIX)  # in transformers' order
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5,6})(\.gguf|\.safetensors)", re.I | re.S)
 # Files that are published beside a model and are not one.
-_COMPANION = re.compile(r"^\.|mmproj|^imatrix|[._]imatrix\.gguf$|^adapter_model\.|^mtp-", re.I)
+_COMPANION = re.compile(
+    r"^\.|mmproj|^imatrix|[._]imatrix\.gguf$|^adapter_model\.|^(?:mtp|eagle3|dflash|dspark)[-_.]",
+    re.I,
+)
 
 
 class Folder(Protocol):
@@ -80,7 +83,8 @@ def list_models(names: Iterable[str]) -> list[str]:
     found = sorted(models.values())
     # Beside the standard name, other safetensors are its parts, or its copy in another layout.
     standard = [name for name in found if name in _STANDARD_NAMES]
-    return standard + [name for name in found if is_gguf_name(name)] if standard else found
+    others = [n for n in found if is_gguf_name(n) or ("/" in n and Path(n).name in _STANDARD_NAMES)]
+    return standard + others if standard else found
 
 
 def list_files(folder: Path, depth: int) -> list[str]:

@@ -42,6 +42,7 @@ class Projection:
     scales: int | None = None
     block: tuple[int, int] = (1, 1)  # the stored rows and columns that share a scale
     transposed: bool = False  # its rows are the columns of the stored slice
+    factors: np.ndarray | None = None  # float32 [experts], on each one's products, before the bias
 
     @property
     def ordinary(self) -> bool:
@@ -116,20 +117,25 @@ def shape_mismatch(towers: Mapping[str, Tower]) -> str | None:
 
 
 def assemble_layer(
-    towers: Mapping[str, Tower], biases: Mapping[str, np.ndarray], tensor_names: frozenset[str]
+    towers: Mapping[str, Tower],
+    biases: Mapping[str, np.ndarray],
+    tensor_names: frozenset[str],
+    interleaved: bool = False,
 ) -> LayerTowers:
     """Join towers whose shapes agree. Both mappings go by role: gate, up, gate_up or down."""
     roles = list(towers)
     hidden = towers["down"].columns
 
-    def projection(role: str, rows: int, first_row: int = 0) -> Projection:
+    def projection(role: str, rows: int, first_row: int = 0, step: int = 1) -> Projection:
         bias = biases.get(role)
         if bias is not None:
-            bias = np.ascontiguousarray(bias[:, first_row : first_row + rows])
-        return Projection(roles.index(role), rows, first_row, bias=bias)
+            bias = np.ascontiguousarray(bias[:, first_row::step][:, :rows])
+        return Projection(roles.index(role), rows, first_row, step, bias)
 
     gate: Projection | None
-    if "gate_up" in towers:
+    if "gate_up" in towers and interleaved:
+        gate, up = projection("gate_up", hidden, 0, 2), projection("gate_up", hidden, 1, 2)
+    elif "gate_up" in towers:
         gate, up = projection("gate_up", hidden), projection("gate_up", hidden, first_row=hidden)
     else:
         gate = projection("gate", hidden) if "gate" in towers else None
@@ -153,7 +159,7 @@ def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerT
         if role not in weights:
             raise _IncompleteError(f"{where}: the experts' {role} weights are missing.")
     if extra := (weights.keys() | tensors.biases.keys()) - set(roles):
-        raise CheckpointError(f"{where}: the experts have {min(extra)} tensors that fit no tower.")
+        raise CheckpointError(f"{where}: the experts have stray {min(extra)} tensors.")
 
     stated = Hyperparameters(checkpoint).stated("expert_count")
     experts = stated or 1 + max(max(weights[role]) for role in roles)
@@ -171,7 +177,9 @@ def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerT
             values = np.concatenate([_read_floats(part) for part in parts])
             biases[role] = values.reshape(-1, towers[role].rows)
     groups = (*weights.values(), *tensors.biases.values())
-    return assemble_layer(towers, biases, frozenset(t.name for g in groups for t in g.values()))
+    names = frozenset(tensor.name for group in groups for tensor in group.values())
+    interleaved = Hyperparameters(checkpoint).flag("expert_gate_up_interleaved", False)
+    return assemble_layer(towers, biases, names, interleaved)
 
 
 def _each_expert(where: str, group: ExpertTensors, experts: int) -> list[Tensor]:

@@ -3,24 +3,49 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from expertstream.cli.options import JsonFlag, ModelArgument
 from expertstream.cli.output import write_json, write_line, write_table
+from expertstream.errors import CheckpointError
 from expertstream.settings import format_size
 
 if TYPE_CHECKING:
     from expertstream.inspection import Inspection
 
+VerifyFlag = Annotated[
+    bool, typer.Option("--verify", help="Read the whole files, and check their SHA-256.")
+]
+_CHECKSUMS = {
+    "correct": "its SHA-256 checksum matches the publisher's",
+    "wrong": "CORRUPTED: its SHA-256 checksum is {found}, but the publisher's is {expected}",
+    "unknown": "not checked, as it is not in the hub's cache or Ollama's. Its SHA-256 is {found}",
+}
 
-def inspect(model: ModelArgument, as_json: JsonFlag = False) -> None:
+
+def inspect(model: ModelArgument, as_json: JsonFlag = False, verify: VerifyFlag = False) -> None:
     """Show a model's contents, and whether it can run. Nothing is downloaded but headers."""
     from expertstream import inspection
 
+    pending, checksums = inspection.verify(model) if verify else (), []
     found = inspection.inspect(model)
     if as_json:
-        write_json(asdict(found))
-        return
+        checksums = list(pending)
+        write_json(asdict(found) | ({"checksums": list(map(asdict, checksums))} if verify else {}))
+    else:
+        _show(found)
+        for each in pending:
+            checksums.append(each)
+            write_line(f"{each.name}: {_CHECKSUMS[each.state].format(**asdict(each))}")
+    if wrong := [each.name for each in checksums if each.state == "wrong"]:
+        raise CheckpointError(f"{wrong[0]} fails its checksum. Delete the model and pull it again.")
+    if verify and not found.whole:
+        raise CheckpointError(f"{found.name} is incomplete.")
+
+
+def _show(found: Inspection) -> None:
     write_table(None, _summary(found))
     write_line()
     rows = [(r.role, r.type, str(r.tensors), format_size(r.bytes)) for r in found.types]

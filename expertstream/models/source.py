@@ -52,7 +52,10 @@ class Source:
         towers = self.towers.get(layer)
         if towers is None or (gated and towers.gate is None):
             for role in ("gate",) if towers else ("gate", "up", "down")[not gated :]:
-                gguf, other = f"blk.{layer}.ffn_{role}_exps.weight", f"layer {layer}'s {role} tower"
+                gguf, other = (
+                    f"blk.{layer}.ffn_{role}_exps.weight",
+                    f"layer {layer}'s {role} experts",
+                )
                 self.weights.missing[gguf if self.is_gguf else other] = None
             return next(iter(self.towers.values()))
         if towers.width != (width or self.width):

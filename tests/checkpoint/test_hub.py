@@ -1,19 +1,22 @@
 """The real hub client, against a mock of the hub on loopback."""
 
-import hashlib
-import json
+import os
 import shutil
-import socket
+import subprocess
+import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import close_session, constants
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
+import expertstream
 from expertstream.checkpoint import find_towers, open_checkpoint, open_headers
+from expertstream.checkpoint.hub import download
+from expertstream.checkpoint.names import HubName, parse_name
 from expertstream.errors import CheckpointError, ReadError
+from tests.checkpoint.mock_hub import mock_hub
 from tests.checkpoint.samples import (
     as_bytes,
     expert_tensors,
@@ -25,90 +28,23 @@ from tests.checkpoint.samples import (
     write_safetensors,
 )
 
-COMMIT = "c" * 40
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests += 1
-        if hub.refusal:
-            self.reply(*hub.refusal)
-        elif path == "/api/models/org/repo":
-            siblings = [
-                {"rfilename": str(file.relative_to(hub.repo)), "size": file.stat().st_size}
-                for file in hub.repo.rglob("*.*")
-            ]
-            if not hub.sizes:
-                siblings = [{"rfilename": file["rfilename"]} for file in siblings]
-            listing = {"id": "org/repo", "sha": COMMIT, "siblings": siblings}
-            self.reply(200, {}, json.dumps(listing).encode())
-        elif path.startswith(prefix := f"/org/repo/resolve/{COMMIT}/"):
-            self.reply(302, {"Location": self.path.replace(prefix, "/storage/")})
-        elif path.startswith("/storage/"):
-            self.send_file(path.removeprefix("/storage/"))
-        else:
-            self.reply(404, {"X-Error-Code": "RepoNotFound"})
-
-    do_HEAD = do_GET
-
-    def send_file(self, name):
-        data = (self.server.repo / name).read_bytes()
-        status, headers = 200, {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
-        if self.server.ranges and (span := self.headers.get("Range")):
-            first, last = map(int, span.removeprefix("bytes=").split("-"))
-            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
-            status, data = 206, data[first : last + 1]
-        if self.command == "GET":
-            self.server.sent[name] = self.server.sent.get(name, 0) + len(data)
-        self.reply(status, headers, data)
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repo, server.cache = tmp_path / "repo", tmp_path / "cache"
-        server.requests, server.sent, server.refusal = 0, {}, None
-        server.ranges = server.sizes = True
-        endpoint, look_up = f"http://127.0.0.1:{server.server_port}", socket.getaddrinfo
-
-        def only_the_mock(host, port, *rest, **options):
-            if (host, port) != server.server_address:
-                pytest.fail(f"The client tried to reach {host}:{port}")
-            return look_up(host, port, *rest, **options)
-
-        monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name, value in {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(server.cache),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        close_session()  # a pooled connection from another test would get round the guard
+    with mock_hub(tmp_path, monkeypatch) as server:
         yield server
-        close_session()
-        server.shutdown()
 
 
 @pytest.fixture
 def quants(hub):
-    for name in ("m-Q4_K_S", "m-Q2_K", "m-UD-Q2_K_XL", "mmproj-F16"):
+    for name in (
+        "m-Q4_K_S",
+        "m-Q2_K",
+        "m-UD-Q2_K_XL",
+        "mmproj-F16",
+        "eagle3-m-Q2_K",
+        "dflash-m-F16",
+    ):
         write_gguf(hub.repo / f"{name}.gguf")
     return write_gguf_shards(hub.repo / "Q4_K_M" / "m-Q4_K_M.gguf")
 
@@ -128,9 +64,10 @@ def test_an_interrupted_download_is_completed(hub, quants):
         link = checkpoint.files[2].path
     link.resolve().unlink()
     link.unlink()
-    hub.sent.clear()
-    open_checkpoint("org/repo:Q4_K_M").close()
-    assert list(hub.sent) == [f"Q4_K_M/{link.name}"]
+    kept = {blob: blob.stat().st_ino for blob in hub.cache.glob("*/blobs/*")}
+    with open_checkpoint("org/repo:Q4_K_M") as checkpoint:
+        assert tensor_bytes(checkpoint) == as_bytes(gguf_tensors())
+    assert len(kept) == 4 and all(blob.stat().st_ino == inode for blob, inode in kept.items())
 
 
 @pytest.mark.parametrize(("quant", "file"), [("Q2_K", "m-Q2_K"), ("Q2_K_XL", "m-UD-Q2_K_XL")])
@@ -169,7 +106,7 @@ def test_an_unknown_repo_or_quant_is_named(hub, quants, name, cause):
 
 def test_a_gated_repo_and_a_full_disk_are_named(hub, quants, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
-    with pytest.raises(CheckpointError, match="GiB free"):
+    with pytest.raises(CheckpointError, match="1000 B free"):
         open_checkpoint("org/repo:Q2_K")
     hub.refusal = (403, {"X-Error-Code": "GatedRepo"})
     with pytest.raises(CheckpointError, match="is gated"):
@@ -211,3 +148,122 @@ def test_a_server_that_ignores_ranges_is_not_downloaded_from(hub):
     hub.ranges = False
     with pytest.raises(ReadError, match="range requests"):
         open_headers("org/repo")
+
+
+@pytest.fixture
+def large(hub):
+    return write_gguf(hub.repo / "m.gguf", gguf_tensors() | {"output.weight": random(512, 1024)})
+
+
+def downloaded(name="org/repo"):
+    with open_checkpoint(name) as checkpoint:
+        return checkpoint.files[0].path.read_bytes()
+
+
+def test_a_model_that_can_run_is_downloaded_and_runs(hub, tiny_gguf):
+    shutil.copy(tiny_gguf, hub.repo)
+    with expertstream.load("hf.co/org/repo") as fetched, expertstream.load(tiny_gguf) as local:
+        assert (fetched.sequence().feed([1, 2]) == local.sequence().feed([1, 2])).all()
+
+
+def test_a_download_killed_at_three_quarters_fetches_a_quarter_more(hub, large):
+    size, released = large.stat().st_size, threading.Event()
+    hub.cut = lambda first, length: min(length, size * 3 // 4 - first)
+    hub.after_cut = released.wait
+    script = "from expertstream.checkpoint import open_checkpoint; open_checkpoint('org/repo')"
+    variables = {"HF_ENDPOINT": hub.endpoint, "HF_HUB_CACHE": str(hub.cache), "HF_HUB_OFFLINE": "0"}
+    variables |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with subprocess.Popen([sys.executable, "-c", script], env=os.environ | variables) as child:
+        while sum(p.stat().st_size for p in hub.cache.rglob("*.incomplete")) < 0.74 * size:
+            assert child.poll() is None
+            time.sleep(0.02)
+        child.kill()
+    released.set()
+    hub.cut, hub.sent = lambda first, length: length, {}
+    assert downloaded() == large.read_bytes()
+    assert 0.25 * size <= hub.sent["m.gguf"] < 0.27 * size
+    assert not list(hub.cache.rglob("*.incomplete"))
+
+
+def test_dropped_connections_and_long_files_take_several_requests(hub, large, monkeypatch):
+    monkeypatch.setattr(download, "RANGE_BYTES", 500_000)
+    hub.cut = lambda first, length: min(length, 300_000)
+    assert downloaded() == large.read_bytes()
+    assert hub.sent["m.gguf"] < 1.01 * large.stat().st_size
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_that_stops_says_so_and_is_finished_later(hub, large, ranges):
+    hub.cut = lambda first, length: min(length, 1_000_000 - first)
+    with pytest.raises(CheckpointError, match=r"stopped.*again to resume"):
+        downloaded()
+    hub.cut, hub.ranges = lambda first, length: length, ranges
+    assert downloaded() == large.read_bytes()
+
+
+@pytest.mark.parametrize("sizes_listed", [True, False])
+def test_a_corrupted_download_is_refused_and_leaves_nothing(hub, large, sizes_listed):
+    hub.sizes, hub.tamper = sizes_listed, lambda data: data[:-9] + b"corrupted"
+    with pytest.raises(CheckpointError, match=r"corrupted.*SHA-256"):
+        downloaded()
+    assert not list(hub.cache.glob("models*/blobs/*"))
+    hub.tamper = lambda data: data
+    assert downloaded() == large.read_bytes()
+
+
+def test_an_unknown_size_is_not_given_as_zero(hub, large, capsys):
+    hub.sizes = hub.lengths = False
+    assert downloaded() == large.read_bytes()
+    assert "of unknown size" in capsys.readouterr().err
+
+
+def test_the_hubs_own_client_finds_the_download(hub, large):
+    downloaded()
+    path = hf_hub_download("org/repo", "m.gguf", local_files_only=True)
+    assert os.path.getsize(path) == large.stat().st_size
+    assert not scan_cache_dir(hub.cache).warnings
+
+
+def test_a_cached_model_outlives_a_new_commit(hub, quants, monkeypatch):
+    first = downloaded("org/repo:Q2_K")
+    hub.commit = "d" * 40
+    downloaded("org/repo:Q4_K_M")  # which moves `main`
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert downloaded("org/repo:Q2_K") == first
+
+
+@pytest.mark.parametrize("revision", ["v1", "c" * 40])
+def test_a_revision_is_kept_apart_from_main(hub, revision):
+    old = write_gguf(hub.repo / "m.gguf", keys={"version": 1}).read_bytes()
+    assert downloaded(f"org/repo@{revision}") == old
+    hub.commit, new = "d" * 40, write_gguf(hub.repo / "m.gguf", keys={"version": 2}).read_bytes()
+    assert (downloaded(), downloaded(f"org/repo@{revision}")) == (new, old)
+    with pytest.raises(CheckpointError, match="no such branch"):
+        downloaded("org/repo@v2")
+
+
+def test_a_token_goes_with_every_request(hub):
+    write_safetensors(hub.repo, shards=2)
+    open_checkpoint(HubName("org/repo", token="made-up")).close()
+    assert hub.tokens == {"Bearer made-up"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("hf.co/o/r:Q4_K_M", "o/r:Q4_K_M"),
+        ("huggingface.co/o/r:latest", "o/r"),
+        ("https://huggingface.co/o/r/", "o/r"),
+        ("https://huggingface.co/o/r/tree/v1", "o/r@v1"),
+        ("https://huggingface.co/o/r/tree/main/UD-Q2_K_XL", "o/r:UD-Q2_K_XL"),
+        ("https://hf.co/o/r/resolve/main/a/m.gguf?download=true", "o/r:a/m.gguf"),
+        ("hf://o/r/m.gguf", "o/r:m.gguf"),
+        ("o/r@refs/pr/3:Q8_0", "o/r@refs/pr/3:Q8_0"),
+        ("o/r:Q8_0@v1", "o/r@v1:Q8_0"),
+        ("o/r@../../x", "None"),
+        ("models/m.gguf", "None"),
+        ("a/b/c", "None"),
+    ],
+)
+def test_names_are_taken_as_cards_print_them(text, expected):
+    assert str(parse_name(text)) == expected

@@ -130,7 +130,7 @@ REFUSED = {
     "has 3 experts": stacked(gate_up_proj=FUSED[1:], down_proj=DOWN[1:]),
     r"not \[experts, rows, columns\]": stacked(gate_up_proj=FUSED[0], down_proj=DOWN),
     "call for": stacked(gate_up_proj=FUSED, down_proj=DOWN, down_proj_bias=random(EXPERTS, 3)),
-    "fit no tower": stacked(gate_up_proj=FUSED, up_proj=UP, down_proj=DOWN),
+    "stray up tensors": stacked(gate_up_proj=FUSED, up_proj=UP, down_proj=DOWN),
     "unlike": expert_tensors() | stacked(**{"2.up_proj.weight": UP[0].astype("f2")}),
     "more tensors like": expert_tensors() | stacked(**{"4.up_proj.weight": UP[0]}),
     "two sets": expert_tensors() | expert_tensors(block="other"),

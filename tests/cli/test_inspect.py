@@ -90,7 +90,6 @@ def test_a_table_that_stays_on_disk_is_not_counted_as_dense(inspect, tmp_path):
 
 
 def test_a_model_on_the_hub_is_not_downloaded(inspect, hub):  # noqa: F811
-    hub.repo.mkdir()
     path = gpt_oss().write(hub.repo / "m-F32.gguf")
     assert inspect("org/repo:F32")["runnable"]
     assert hub.sent[path.name] < path.stat().st_size / 4 and not hub.cache.exists()

@@ -130,10 +130,10 @@ def test_a_dropped_model_gives_everything_back(torch, tmp_path):
 
 
 def test_no_training_no_device_no_saving(from_pretrained, mixtral, tmp_path):
-    for options in ({"device_map": "auto"}, {"device": "cuda"}, {"device_map": {"": 0}}):
+    for options in ({"device_map": "cuda"}, {"device": "cuda"}, {"device_map": {"": 0}}):
         with pytest.raises(errors.SettingsError, match="only on the CPU"):
             from_pretrained(mixtral, **options)
-    model = from_pretrained(mixtral, device_map="cpu")
+    model = from_pretrained(mixtral, device_map="auto")
     for act, named in (
         (model.train, "trained"),
         (lambda: model.to("meta"), "only on the CPU"),

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,14 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from expertstream.checkpoint import Checkpoint, open_checkpoint
 from expertstream.errors import UnsupportedError
-from expertstream.integrations.transformers.loading import load_model
+from expertstream.integrations.transformers.loading import judge, load_model, split_options
 from expertstream.integrations.transformers.widening import WidenedProducts
 from expertstream.kernels.attention import PAGE
 from expertstream.model import Model
 from expertstream.platform.memory import round_up
 from expertstream.runtime.backend import Report, Rows, not_finite
 from expertstream.runtime.runner import Runner
-from expertstream.settings import Settings, resolve
+from expertstream.settings import Settings
 from expertstream.state.pages import common_length
 from expertstream.text import tokenizer_memory_estimate
 
@@ -28,9 +29,10 @@ MOST_OUTPUTS = 64  # in a pass: transformers makes all their logits at once
 
 def load(source: str | os.PathLike[str], **knobs: Any) -> Model:
     """As `expertstream.load`, with transformers computing everything but the experts."""
-    settings = resolve(**knobs)
+    where, options, settings = split_options(source, knobs)
     with ExitStack() as on_failure:
-        engine = TorchEngine(on_failure.enter_context(open_checkpoint(source)), settings)
+        checkpoint = on_failure.enter_context(open_checkpoint(where, partial(judge, settings)))
+        engine = TorchEngine(checkpoint, settings, options)
         on_failure.pop_all()
     return Model(engine)
 
@@ -40,9 +42,11 @@ class TorchEngine:
 
     parallel = 1
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, options: dict[str, Any]) -> None:
         self.checkpoint = checkpoint
-        self._model = load_model(checkpoint, settings, {}, tokenizer_memory_estimate(checkpoint))
+        self._model = load_model(
+            checkpoint, settings, options, tokenizer_memory_estimate(checkpoint)
+        )
         self.runner: Runner = self._model.expertstream.runner
         self.context = self.runner.plan.context
         self.vocabulary_size, self.hidden_size = self._model.get_input_embeddings().weight.shape

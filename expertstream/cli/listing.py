@@ -1,0 +1,23 @@
+"""`expertstream list`: the Mixture-of-Experts models on this disk."""
+
+from dataclasses import asdict
+
+from expertstream.cli.options import JsonFlag
+from expertstream.cli.output import tell, write_json, write_table
+from expertstream.settings import format_size
+
+
+def list(as_json: JsonFlag = False) -> None:
+    """Show the MoE models in the hub's cache and in Ollama's and LM Studio's folders."""
+    from expertstream.inspection import stored
+
+    found = stored()
+    if as_json:
+        write_json([asdict(model) for model in found])
+    elif found:
+        rows = [
+            (m.name, m.store, m.architecture or "-", format_size(m.bytes), m.verdict) for m in found
+        ]
+        write_table(("name", "store", "architecture", "size", "runs"), rows, right=[3])
+    else:
+        tell("No MoE model is on this disk yet. `expertstream pull org/repo` downloads one.")
