@@ -12,7 +12,21 @@ from typing import Annotated
 import typer
 
 import expertstream
-from expertstream.cli import analyze, bench, chat, env, inspect, plan, run, serve, simulate, trace
+from expertstream.cli import (
+    analyze,
+    bench,
+    chat,
+    env,
+    inspect,
+    listing,
+    plan,
+    pull,
+    rm,
+    run,
+    serve,
+    simulate,
+    trace,
+)
 from expertstream.cli.help import Command, Program
 from expertstream.cli.options import QuietFlag, with_quiet
 from expertstream.cli.output import tell, write_line
@@ -24,6 +38,7 @@ __all__ = ["main"]
 COMMANDS = {
     "Use a model": [run.run, chat.chat, serve.serve],
     "Choose one": [inspect.inspect, plan.plan],
+    "Models on this disk": [pull.pull, listing.list, rm.rm],
     "Measure and tune": [bench.bench, trace.trace, analyze.analyze, simulate.simulate, env.env],
 }
 
