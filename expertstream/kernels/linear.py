@@ -10,6 +10,7 @@ from expertstream.compute.intrinsics import at, call_native
 from expertstream.compute.jit import F32x2, I32x1, I64x1, I64x2, U8x2, kernel
 from expertstream.compute.native import input_row_bytes
 from expertstream.compute.tape import DENSE, Tape
+from expertstream.kernels.gates import scale_by_weight
 from expertstream.kernels.rowwise import add
 from expertstream.platform.memory import address_of, round_up
 
@@ -23,6 +24,7 @@ class Matrix:
     columns: int
     packed: U8x2  # [rows, bytes in a row]
     bias: np.ndarray | None = None
+    factor: np.ndarray | None = None  # one float32, on the products, before the bias
 
     @property
     def rows(self) -> int:
@@ -98,6 +100,8 @@ def linears(tape: Tape, x: F32x2, *matrices: Matrix) -> list[F32x2]:
         task_bytes = min(share // 2, TASK_BYTES) if len(x) > 1 else min(share, ONE_ROW_TASK_BYTES)
         multiply(tape, [p for job in jobs for p in _pieces(tape, *job, task_bytes)], len(x))
     for matrix, out in zip(matrices, outputs, strict=True):
+        if matrix.factor is not None:
+            scale_by_weight(tape, out, matrix.factor)
         if matrix.bias is not None:
             add(tape, out, matrix.bias.reshape(1, -1))
     return outputs

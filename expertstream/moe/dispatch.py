@@ -16,7 +16,7 @@ from expertstream.moe import kernels
 from expertstream.moe.hosted import HostActivation, HostedTowers, HostNorm
 
 _TRANSPOSED_TASK_ROWS = 1024  # a task reads a piece of every line, and short pieces are slow
-_NO_BIAS = np.zeros((0, 0), np.float32)
+_NO_BIAS, _NO_FACTORS = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
 
 
 class Dispatch:
@@ -104,6 +104,7 @@ class Dispatch:
             projection.rows,
             tower.rows if projection.transposed else tower.columns,
             _NO_BIAS if projection.bias is None else projection.bias,
+            _NO_FACTORS if projection.factors is None else projection.factors,
             inputs.view(np.uint8),
             laid_out,
         )

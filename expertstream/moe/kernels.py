@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from expertstream.compute.intrinsics import at, call_native, fma
-from expertstream.compute.jit import F32x2, I32x1, I32x2, I64x1, I64x2, U8x2, inline, kernel
+from expertstream.compute.jit import F32x1, F32x2, I32x1, I32x2, I64x1, I64x2, U8x2, inline, kernel
 from expertstream.compute.native import FormatRoutines
 from expertstream.compute.pool import Workers, share_out
 from expertstream.kernels.activation import Activation, apply_curve, apply_gate
@@ -47,6 +47,7 @@ class Product(NamedTuple):
     rows: int
     columns: int
     bias: F32x2  # [experts, rows], or empty
+    factors: F32x1  # by expert, on the products before the bias; or empty
     inputs: U8x2
     laid_out: LaidOut
 
@@ -95,6 +96,11 @@ def _multiply(
         routine = routines.matvec if len(index) <= routines.matvec_tokens else routines.matmul
         weights += product.offset + row * product.row_stride
         call_native(routine, (weights, product.row_stride, *rest))
+    if len(product.factors):
+        for pair in range(len(index)):
+            target = out[pair, to:]
+            for i in range(rows):
+                target[i] *= product.factors[expert]
     if len(product.bias):
         bias = product.bias[expert, row:]
         for pair in range(len(index)):
