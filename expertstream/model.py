@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as SequenceOf
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ from expertstream.generate.scoring import RecentScores, score_all
 from expertstream.handle import Handle
 from expertstream.runtime.backend import Backend
 from expertstream.runtime.engine import Engine
+from expertstream.runtime.judging import judge
 from expertstream.settings import resolve
 
 T = TypeVar("T")
@@ -33,7 +34,8 @@ def load(source: str | os.PathLike[str], **knobs: Any) -> "Model":
     """Open a file, a folder or a hub name. Knobs go by their short names, as in `memory="6G"`."""
     settings = resolve(**knobs)
     with ExitStack() as on_failure:
-        engine = Engine(on_failure.enter_context(open_checkpoint(source)), settings)
+        checkpoint = on_failure.enter_context(open_checkpoint(source, partial(judge, settings)))
+        engine = Engine(checkpoint, settings)
         on_failure.callback(engine.runner.close)
         engine.load()
         on_failure.pop_all()
