@@ -4,18 +4,21 @@ from dataclasses import dataclass
 
 MOST_STOPS, LONGEST_STOP, MOST_BIASES, MOST_TOP_LOGPROBS = 16, 256, 1024, 20
 MOST_HELD_LOGPROBS = 20_000  # in an answer that is not streamed, and so is kept whole
+MOST_TOOLS = 1024
 MOST_UNSENT = 64  # tokens that a stream may run ahead of its client
 MOST_CONNECTIONS = 256
 RUNNING = 32  # places for running requests, unless the knob gives their number
 
+SMALL_BODY, LARGE_BODIES = 128 << 10, 3  # of bodies over that size, so many are held at once
+
 # One request at a time is parsed and tokenised, which takes many times its size.
-_PREPARING_FACTOR = 48
+_PREPARING_FACTOR = 22
 
 
 @dataclass(frozen=True)
 class Limits:
     queue: int = 16  # requests that may wait, beside those that run
-    body_bytes: int = 512 << 10
+    body_bytes: int = 2 << 20
     grace_seconds: float = 10  # for the running requests, once the server is told to stop
     keep_alive_seconds: float = 5
     client_seconds: float = 30  # for a client to send its body, or to take more of a stream
@@ -29,9 +32,10 @@ class Limits:
     @property
     def most_brackets(self) -> int:
         """Each may become an object, which is many times the size of its spelling."""
-        return self.body_bytes // 16
+        return self.body_bytes // 64
 
     @property
     def reserved_bytes(self) -> int:
         """The memory that requests can hold at once."""
-        return (self.places + _PREPARING_FACTOR) * self.body_bytes
+        small = self.places * min(self.body_bytes, SMALL_BODY)
+        return small + (LARGE_BODIES + _PREPARING_FACTOR) * self.body_bytes
