@@ -21,6 +21,10 @@ class IdleRunner(nullcontext):
     path, plan = SimpleNamespace(name="grouped"), SimpleNamespace(batch=4096)
     meter = Meter(SimpleNamespace(nanoseconds=[0, 0]))
 
+    settings = SimpleNamespace(read_timeout=60)
+
+    def pulse(self): ...
+    def trouble(self): ...
     def close(self): ...
 
 
