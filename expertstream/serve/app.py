@@ -4,7 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from datetime import UTC, datetime
 from functools import partial
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
@@ -15,11 +18,13 @@ from starlette.types import Receive, Scope, Send
 from expertstream.errors import InputError
 from expertstream.model import Model
 from expertstream.serve import tokens
+from expertstream.serve.bodies import check_values, read_body, stated_size
 from expertstream.serve.exchange import Exchange, Exchanges
 from expertstream.serve.failures import ApiError, as_api_error, client_left, stopping
 from expertstream.serve.figures import Figures
-from expertstream.serve.guard import OPEN_PATH, Guard
-from expertstream.serve.limits import Limits
+from expertstream.serve.guard import OPEN_PATH, Guard, with_cors
+from expertstream.serve.limits import LARGE_BODIES, SMALL_BODY, Limits
+from expertstream.serve.log import EXCHANGE, RequestLog
 from expertstream.serve.protocols import PROTOCOLS, Order
 from expertstream.serve.protocols.messages import count_tokens
 from expertstream.serve.schema import Json, ResizeBody, parse, read_json
@@ -27,6 +32,7 @@ from expertstream.serve.sending import JsonResponse, send_error, send_stream, se
 
 # Makes an order of a body, or else the whole response. It runs on the preparing thread.
 Prepare = Callable[[Model, Json], Order | Json]
+T = TypeVar("T")
 _RESIZE_BODY_BYTES = 1024
 
 
@@ -41,6 +47,8 @@ class App:
         self._resizing = False
         self._figures = Figures(model)
         self._preparer = ThreadPoolExecutor(1, "expertstream-prepare")
+        self._resizer = ThreadPoolExecutor(1, "expertstream-resize")
+        self._large_bodies = asyncio.Semaphore(LARGE_BODIES)
         self.exchanges = Exchanges(self._figures.record)
         self.routes = [
             Route(OPEN_PATH, self._health),
@@ -55,18 +63,21 @@ class App:
             self._queued("/detokenize", tokens.detokenize),
             Route("/tokenizer_info", lambda _: JsonResponse(tokens.tokenizer_info(model))),
         ]
-        self._guard = Guard(Router(self.routes, redirect_slashes=False), api_key, self._figures)
+        router = Router(self.routes, redirect_slashes=False)
+        guard = Guard(router, api_key, limits.origins, self._figures)
+        self._front = RequestLog(with_cors(guard, limits.origins))
 
     def _queued(self, path: str, prepare: Prepare) -> Route:
         return Route(path, _Queued(self, prepare), methods=["POST"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # with this, the router raises its errors for the guard to shape
-        await self._guard(scope, receive, send)
+        await self._front(scope, receive, send)
 
     def close(self) -> None:
         self.exchanges.interrupt()
-        self._preparer.shutdown(cancel_futures=True)
+        for thread in (self._preparer, self._resizer):
+            thread.shutdown(cancel_futures=True)
 
     async def _health(self, request: Request) -> Response:
         if self.exchanges.draining:
@@ -87,7 +98,7 @@ class App:
         return JsonResponse(self._figures.stats(self.exchanges.running, self.exchanges.waiting))
 
     async def _models(self, request: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [self._card()]})
+        return JsonResponse({"object": "list", "data": [self._card()], "has_more": False})
 
     async def _one_model(self, request: Request) -> Response:
         if request.path_params["name"] != self._model.name:
@@ -101,35 +112,26 @@ class App:
             "created": self._started,
             "owned_by": "expertstream",
             "max_model_len": self._model.context,
+            # Anthropic's names for the same.
+            "type": "model",
+            "display_name": self._model.name,
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
+            "max_input_tokens": self._model.context,
         }
 
     async def _resize(self, request: Request) -> Response:
-        body = parse(ResizeBody, await self._read(request, _RESIZE_BODY_BYTES))
+        body = parse(
+            ResizeBody, await read_body(request, _RESIZE_BODY_BYTES, self.limits.client_seconds)
+        )
         if self._resizing:
             raise ApiError(409, "resize_in_progress", "another resize has not finished yet")
         self._resizing = True
         try:
             # It waits for its turn between two passes.
-            await asyncio.to_thread(self._model.resize, body.memory, slots=body.slots)
+            await _on(self._resizer, partial(self._model.resize, body.memory, slots=body.slots))
         finally:
             self._resizing = False
         return JsonResponse({"store": self._model.store_info})
-
-    async def _read(self, request: Request, most: int) -> bytes:
-        too_large = partial(ApiError, 413, "body_too_large", f"the body may have {most} bytes")
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large()
-        body = bytearray()
-        try:
-            async with asyncio.timeout(self.limits.client_seconds):
-                async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > most:
-                        raise too_large()
-        except TimeoutError:
-            message = f"the body did not arrive in {self.limits.client_seconds:g} s"
-            raise ApiError(408, "client_too_slow", message) from None
-        return bytes(body)
 
     async def generate(self, prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
         # A place is taken before the body is read, so that the places bound all that is held.
@@ -152,6 +154,7 @@ class App:
                     return await JsonResponse(order)(scope, receive, send)
                 exchange = Exchange(order)
                 self.exchanges.start(exchange)
+                scope[EXCHANGE] = exchange
                 watcher.add_done_callback(lambda _: exchange.cancel(client_left()))
                 await self._respond(exchange, scope, receive, send)
             finally:
@@ -162,11 +165,17 @@ class App:
     async def _submit(
         self, prepare: Prepare, request: Request
     ) -> asyncio.Future[Order | Json | ApiError]:
-        body = await self._read(request, self.limits.body_bytes)
-        most = self.limits.most_brackets
-        if body.count(b"{") + body.count(b"[") > most:
-            raise ApiError(413, "body_too_large", f"the body may have {most} opening brackets")
-        return asyncio.wrap_future(self._preparer.submit(_prepare, prepare, self._model, body))
+        limits = self.limits
+        is_large = stated_size(request, limits.body_bytes) > SMALL_BODY
+        with ExitStack() as holding:
+            if is_large:  # it waits in the network's buffers, not in ours
+                await self._large_bodies.acquire()
+                holding.callback(self._large_bodies.release)
+            body = await read_body(request, limits.body_bytes, limits.client_seconds)
+            prepared = _on(self._preparer, _prepare, prepare, self._model, body, limits)
+            held = holding.pop_all()
+        prepared.add_done_callback(lambda _: held.close())
+        return prepared
 
     async def _respond(
         self, exchange: Exchange, scope: Scope, receive: Receive, send: Send
@@ -177,9 +186,21 @@ class App:
             await send_whole(exchange, scope, receive, send)
 
 
-def _prepare(prepare: Prepare, model: Model, body: bytes) -> Order | Json | ApiError:
+def _on(
+    thread: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any
+) -> asyncio.Future[T]:
+    try:
+        return asyncio.wrap_future(thread.submit(function, *arguments))
+    except RuntimeError:  # the thread starts with its first task
+        raise ApiError(503, "no_thread", "the host would not start a thread; try again") from None
+
+
+def _prepare(
+    prepare: Prepare, model: Model, body: bytes, limits: Limits
+) -> Order | Json | ApiError:
     """A refusal is returned: raised, its traceback would keep the request until a collection."""
     try:
+        check_values(body, limits.most_brackets)
         return prepare(model, read_json(body))
     except Exception as error:
         return as_api_error(error)

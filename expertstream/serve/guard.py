@@ -3,10 +3,12 @@
 import hashlib
 import hmac
 import ipaddress
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -17,16 +19,37 @@ from expertstream.serve.sending import send_error
 OPEN_PATH = "/health"
 
 
-def is_loopback(host: str | None) -> bool:
+def _address(host: str | None) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+        return ipaddress.ip_address(host or "")
     except ValueError:
-        return False
+        return None
+
+
+def is_loopback(host: str | None) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """It goes outside the guard: a browser's preflight has no key, and a page must see a 401."""
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        allow_private_network=True,
+        expose_headers=("Retry-After",),
+    )
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, figures: Figures) -> None:
-        self._app, self._figures = app, figures
+    def __init__(
+        self, app: ASGIApp, key: str | None, origins: Sequence[str], figures: Figures
+    ) -> None:
+        self._app, self._origins, self._figures = app, set(origins), figures
         self._digest = None if key is None else _digest(key.encode(errors="surrogateescape"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,8 +89,11 @@ class Guard:
                     "send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
                 )
                 raise ApiError(401, "invalid_api_key", message)
-        elif _is_foreign_page(headers.get("origin", "")):
-            message = "a web page of another host may call this server only if it has an API key"
+        elif _is_foreign_page(headers) and not {"*", headers["origin"]} & self._origins:
+            message = (
+                "a web page of another host may call this server only if --origins lists it, "
+                "or if the server has an API key"
+            )
             raise ApiError(403, "foreign_origin", message)
 
 
@@ -76,10 +102,15 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _is_foreign_page(origin: str) -> bool:
+def _is_foreign_page(headers: Headers) -> bool:
     """Loopback keeps other machines out, but not a page in this machine's browser."""
+    origin = headers.get("origin", "")
     try:
         parts = urlsplit(origin)
     except ValueError:
         return True
-    return origin == "null" or (parts.scheme.startswith("http") and not is_loopback(parts.hostname))
+    if not parts.scheme.startswith("http"):
+        return origin == "null"
+    # Our own page, if reached by an address. Anyone can point a name of theirs at us.
+    is_ours = parts.netloc == headers.get("host") and _address(parts.hostname) is not None
+    return not (is_ours or is_loopback(parts.hostname))

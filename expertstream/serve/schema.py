@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from itertools import filterfalse, islice
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -100,6 +101,7 @@ def _also(*names: str) -> Any:
 
 # Without fail_fast, a long list of mistakes would make as long a list of errors.
 Items = Annotated[list[T], Field(fail_fast=True)]
+Tools = Annotated[list[T], Field(max_length=limits.MOST_TOOLS, fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
 MostTokens = Annotated[Count | None, BeforeValidator(unlimited)]
 Name = Annotated[str, Field(min_length=1)]
@@ -211,9 +213,8 @@ def parse(kind: type[B], body: bytes | Json) -> B:
     except ValidationError as error:
         problems = error.errors(include_input=False, include_url=False)[:_MOST_PROBLEMS]
     else:
-        for name in list(given)[:_MOST_NOTED]:
-            if not kind.knows(name):
-                note_ignored("field", name)
+        for name in islice(filterfalse(kind.knows, given), _MOST_PROBLEMS):
+            note_ignored("field", name)
         return parsed
     lacks = problems[0]["type"] in ("unsupported", "extra_forbidden")
     message = "; ".join(f"{_place(problem)}: {problem['msg']}" for problem in problems)

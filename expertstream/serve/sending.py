@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from expertstream.serve.exchange import Exchange, News
 from expertstream.serve.failures import ApiError
 from expertstream.serve.limits import Limits
+from expertstream.serve.log import ERROR
 from expertstream.serve.protocols import Order, protocol_at
 from expertstream.serve.schema import Json
 
@@ -36,6 +37,7 @@ class JsonResponse(JSONResponse):
 
 
 async def send_error(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+    scope[ERROR] = error.code
     body = protocol_at(scope["path"]).error_body(error)
     await JsonResponse(body, error.status, error.headers)(scope, receive, send)
 

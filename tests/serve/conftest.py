@@ -84,6 +84,14 @@ class Script(Scripted):
         return True
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _no_request_log():
+    """A line comes after its response, and so perhaps in the next test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("expertstream.serve.log.notice", lambda line: None)
+        yield
+
+
 @pytest.fixture(scope="module")
 def model(tiny_gguf):
     with expertstream.load(tiny_gguf, stream=True, threads=1, context=256) as opened:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from expertstream.settings import resolve, variable
 from tests.faults.helpers import held_up
 
 PATH, GO = "/v1/completions", {"prompt": "Go on"}
+HI = [{"role": "user", "content": "Hi"}]
 
 
 def text_of(connection):
@@ -75,6 +77,46 @@ def test_keep_alives_tell_of_progress(serve, script):
     assert b": prompt 1/5\n" in response  # reads lines until it comes
     script.go.set()
     assert response.read().endswith(b'"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n')
+
+
+def test_a_chat_stream_gives_its_prompts_progress_on_request(serve, script):
+    script.go.clear()
+    with serve(keep_alive_seconds=0.01).chat(
+        "x" * 12, stream=True, extra_body={"return_progress": True}
+    ) as chunks:
+        reports = (getattr(chunk, "prompt_progress", None) for chunk in chunks)
+        report = next(report for report in reports if report and report["processed"])
+    assert (report["total"], report["cache"], report["processed"]) == (19, 0, 5)
+
+
+def test_a_call_that_is_long_to_write_is_preceded_by_data(serve, script, monkeypatch):
+    script.reply, written = (
+        '<tool_call>{"name": "f", "arguments": {}}</tool_call>',
+        threading.Event(),
+    )
+    logits_for, brace = script.logits_for, script._model.tokenize("}")[0]
+    monkeypatch.setattr(
+        script, "logits_for", lambda t: (t == brace and written.wait(60), logits_for(t))[1]
+    )
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    chunks = serve(keep_alive_seconds=0.01).chat(stream=True, tools=tools)
+    assert [next(chunks).choices[0].delta.to_dict() for _ in range(3)][1:] == [{}, {}]
+    written.set()
+    assert list(chunks)[-1].choices[0].finish_reason == "tool_calls"
+
+
+def test_each_request_has_one_log_line_without_its_text(serve, script, monkeypatch):
+    lines, served, script.reply = [], serve(), "secret"
+    monkeypatch.setattr("expertstream.serve.log.notice", lines.append)
+    id = served.call(PATH, {"prompt": "secret"})[1]["id"]
+    served.call("/v1/chat/completions?secret", {"messages": HI, "reasoning_effort": "secret"})
+    served.call("/a%0Ab")
+    served.stats_when(lambda _: len(lines) >= 3)
+    assert [re.sub(r"=\d+\.\d\d", "", line) for line in lines] == [
+        f"POST {PATH} 200 id={id} prompt=6 cached=0 answer=7 first_token finish=stop seconds",
+        "POST /v1/chat/completions 400 error=invalid_value seconds",
+        "GET /a%0Ab 404 error=unknown_route seconds",
+    ]
 
 
 def test_a_stream_that_is_not_read_does_not_pile_up_and_holds_up_no_other(model, script):
@@ -164,7 +206,9 @@ def test_the_command_takes_its_key_from_a_variable_and_ends_on_sigterm(
     assert served.call("/stats")[0] == 401
     assert served.chat(max_tokens=3, logit_bias={257: -100}).usage.completion_tokens == 3
     served.process.send_signal(signal.SIGTERM)
-    assert (served.process.stderr.read(), served.process.wait()) == ("", 0)
+    logged = [line.split()[1:4] for line in served.process.stderr]
+    assert logged == [["GET", "/stats", "401"], ["POST", "/v1/chat/completions", "200"]]
+    assert served.process.wait() == 0
 
 
 def command(*arguments):

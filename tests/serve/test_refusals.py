@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -113,3 +114,25 @@ def test_without_a_key_only_local_pages_may_call(served):
         assert refusal(served, "/stats", Origin=origin)[:2] == (403, "foreign_origin")
     for origin in ("http://localhost:3000", "http://[::1]", "app://editor"):
         assert served.call("/stats", Origin=origin)[0] == 200
+
+
+def test_the_servers_own_page_may_call_by_an_address_but_not_by_any_name(served):
+    for host, status in (("192.0.2.1:80", 200), ("rebound.example:80", 403)):
+        assert served.call("/stats", Origin=f"http://{host}", Host=host)[0] == status
+
+
+@pytest.mark.parametrize(("key", "status"), [(None, 200), ("sesame", 401)])
+def test_a_listed_origin_passes_the_browsers_checks(serve, key, status):
+    listed, other = "https://chat.example", "https://other.example"
+    served = serve(key=key, origins=(listed,))
+
+    def allowed(origin, **options):
+        with contextlib.closing(served.start("/stats", Origin=origin, **options)) as connection:
+            response = connection.getresponse()
+        return response.status, response.headers["access-control-allow-origin"]
+
+    asking = {"Access-Control-Request-Method": "GET", "Access-Control-Request-Headers": "x-api-key"}
+    assert allowed(listed, method="OPTIONS", **asking) == (200, listed)
+    assert allowed(other, method="OPTIONS", **asking) == (400, None)
+    assert allowed(listed) == (status, listed)
+    assert allowed(other) == (401 if key else 403, None)

@@ -26,6 +26,7 @@ from expertstream.serve.schema import (
     MostTokens,
     Name,
     Part,
+    Tools,
     TopCount,
     only,
     parse,
@@ -67,7 +68,7 @@ class ChatBody(ChoicesBody, ConversationBody):
     max_completion_tokens: MostTokens = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Tools[Tool] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

@@ -28,6 +28,7 @@ from expertstream.serve.schema import (
     Name,
     Part,
     Stops,
+    Tools,
     note_ignored,
     only,
     parse,
@@ -96,7 +97,7 @@ class MessagesBody(ConversationBody):
     system: Any = None
     max_tokens: MostTokens = None
     stop_sequences: Stops = Field(default_factory=list)
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Tools[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)

@@ -21,6 +21,7 @@ from expertstream.serve.schema import (
     Json,
     MostTokens,
     Part,
+    Tools,
     lacking,
     note_ignored,
     only,
@@ -70,7 +71,7 @@ class ResponsesBody(ConversationBody):
     input: Annotated[Items[Json], BeforeValidator(_as_items)]
     instructions: str = ""
     max_output_tokens: MostTokens = None
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Tools[Tool] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: Effort = Field(default_factory=Effort)

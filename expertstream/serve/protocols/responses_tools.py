@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from pydantic import Field, model_validator
 
 from expertstream.serve.failures import invalid
+from expertstream.serve.limits import MOST_TOOLS
 from expertstream.serve.protocols.history import function_tool, named_choice
 from expertstream.serve.protocols.order import arguments_text
-from expertstream.serve.schema import Items, Json, Part, note_ignored, wrong
+from expertstream.serve.schema import Json, Part, Tools, note_ignored, wrong
 from expertstream.text.tool_calls import ToolCall
 
 # A custom tool takes free text. To the model, that is a function's one argument.
@@ -23,7 +24,7 @@ class Tool(Part):
     parameters: Json | None = None
     strict: bool = False
     format: Json = Field(default_factory=dict)  # of a custom tool's text
-    tools: "Items[Tool]" = Field(default_factory=list)  # of a namespace
+    tools: "Tools[Tool]" = Field(default_factory=list)  # of a namespace
 
     @model_validator(mode="after")
     def _is_named(self) -> "Tool":
@@ -45,6 +46,8 @@ class Toolbox:
 
     def __init__(self, tools: list[Tool]) -> None:
         listed = list(_callable(tools))
+        if len(listed) > MOST_TOOLS:
+            raise invalid("tools", f"there may be {MOST_TOOLS} tools, with those in namespaces")
         uses = Counter(target.name for target, _ in listed)
         self.targets: dict[str, Target] = {}  # by the name that the model sees
         self.functions: list[Json] = []
