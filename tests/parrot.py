@@ -8,11 +8,13 @@ import numpy as np
 from expertstream.checkpoint import open_checkpoint
 from expertstream.model import Model
 from expertstream.runtime.meter import Meter
+from expertstream.settings import Settings
 from expertstream.text import ChatTemplate
 
 END = 257
 TEMPLATE = (
-    "{# <tool_call> #}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{# <tool_call> #}{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if enable_thinking is defined %}{{ enable_thinking }} {{ reasoning_effort }}{% endif %}>"
 )
 
@@ -21,11 +23,14 @@ class IdleRunner(nullcontext):
     path, plan = SimpleNamespace(name="grouped"), SimpleNamespace(batch=4096)
     meter = Meter(SimpleNamespace(nanoseconds=[0, 0]))
 
-    settings = SimpleNamespace(read_timeout=60)
+    settings = Settings()
 
     def pulse(self): ...
     def trouble(self): ...
     def close(self): ...
+
+    def context_advice(self, tokens):
+        return f"Give less text, or open the model with --context {tokens}."
 
 
 class ScriptedState:
