@@ -79,7 +79,8 @@ class SequenceState:
                 return False
             for entries in self._layout.paged:
                 shared = entries.within(self.pages[-1].block.bytes)
-                entries.within(block.bytes)[:, :used] = shared[:, :used]
+                whole = used // entries.step
+                entries.within(block.bytes)[:, :whole] = shared[:, :whole]
             cache.tree.release(self.pages[-1:])
             self.pages[-1] = Page(block, self.tokens[-used:])
             self._list(0, {len(self.pages) - 1: block})
