@@ -14,7 +14,7 @@ MOST_STOPS, LONGEST_STOP = 1024, 4096  # docs/CHAT.md states these
 
 def context_limit(backend: Backend) -> TokenLimit:
     """The backend's context, with the advice that an overlong prompt's error gives."""
-    return TokenLimit(backend.context, lambda tokens: f"Or raise {variable('context')}.")
+    return TokenLimit(backend.context, backend.runner.context_advice)
 
 
 def checked_ids(

@@ -1,13 +1,24 @@
 """From a conversation to the tokens of its prompt."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from expertstream.errors import InputError
+from expertstream.generate.answers import Answers, Splice, keys
 from expertstream.text import ChatTemplate, TokenLimit
+from expertstream.text.chat_template import PromptText
+from expertstream.text.tool_calls import ToolSchemas
 
 Messages = Sequence[Mapping[str, Any]]
+
+
+class Sequel(NamedTuple):
+    """What a chat's request is told, so that the conversation's next prompt finds its prefix."""
+
+    anchor: int = 0  # the position after the user's last message; see `SequenceState.anchor`
+    answered: Callable[[list[int]], None] = lambda tokens: None  # takes the prompt and the answer
 
 
 @dataclass(frozen=True)
@@ -27,9 +38,22 @@ class Rendering:
         return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
 
     def prompt(
-        self, template: ChatTemplate, messages: Messages, limit: TokenLimit | None = None
+        self,
+        template: ChatTemplate,
+        messages: Messages,
+        limit: TokenLimit | None = None,
+        answers: Answers | None = None,
     ) -> list[int]:
-        return template.prompt(
+        return self.prompt_and_sequel(template, messages, limit, answers)[0]
+
+    def prompt_and_sequel(
+        self,
+        template: ChatTemplate,
+        messages: Messages,
+        limit: TokenLimit | None = None,
+        answers: Answers | None = None,
+    ) -> tuple[list[int], Sequel]:
+        prompt = template.prompt_text(
             _with_system(messages, self.system),
             tools=self.tools,
             reasoning_effort=self.reasoning_effort,
@@ -38,6 +62,43 @@ class Rendering:
             continue_final_message=self.continue_final_message,
             limit=limit,
         )
+        splices = answers.splices(template, prompt, ToolSchemas(self.tools)) if answers else ()
+        tokens, anchor = _tokenised(template, prompt, list(splices), limit)
+        if answers is None:
+            return tokens, Sequel(anchor)
+        (key,), length = keys(prompt, [len(prompt.text)]), len(tokens)
+
+        def answered(whole: list[int]) -> None:
+            ended = whole[-1] in template.tokenizer.end_tokens
+            answers.remember(key, whole[length : len(whole) - ended])
+
+        return tokens, Sequel(anchor, answered)
+
+
+def _tokenised(
+    template: ChatTemplate, prompt: PromptText, splices: list[Splice], limit: TokenLimit | None
+) -> tuple[list[int], int]:
+    """The prompt's tokens, and how many of them lie before its `turn_start`."""
+
+    def encode(start: int, end: int) -> list[int]:
+        low, high = (bisect_left(prompt.plain, (at, 0)) for at in (start, end))
+        spans = prompt.plain[max(0, low - 1) : high]
+        plain = [(a - start, b - start) for a, b in spans if b > start]
+        return template.tokenizer.encode_spans(prompt.text[start:end], plain=plain, limit=limit)
+
+    tokens: list[int] = []
+    position = anchor = 0
+    for splice in (*splices, Splice(len(prompt.text), len(prompt.text), ())):
+        between = encode(position, splice.start)
+        tokens += between if position else template.with_bos(between)
+        if position < prompt.turn_start <= splice.start:
+            # One less, since the message's end and what follows may share a token.
+            anchor = max(0, len(tokens) - len(encode(prompt.turn_start, splice.start)) - 1)
+        tokens += splice.tokens
+        position = splice.end
+    if limit:
+        limit.check(len(tokens))
+    return tokens, anchor
 
 
 def _with_system(messages: Messages, system: str | None) -> Messages:

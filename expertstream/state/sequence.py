@@ -22,6 +22,9 @@ class SequenceState:
         self.target: Block | None = None  # where the pass leaves the recurrent state
         self._set_tables(np.zeros((2, 8), np.int64))
         self.marks: set[int] = set()  # positions at which snapshots are due
+        # Templates print a tool loop anew once the user speaks again, as without its reasoning.
+        # So the snapshot at the end of the user's last message outlasts those that follow it.
+        self.anchor = 0
         self._reserved: list[int] = []
         self._claimed: Page | None = None
         self._answering = self._spoilt = False
@@ -51,7 +54,10 @@ class SequenceState:
         # Where this request leaves an earlier one, the next is likely to leave as well.
         self.marks = {shared} if shared - len(self.tokens) >= PAGE else set()
         if answering:
-            self.marks.add(len(tokens) + 1 - REWRITTEN_TAIL)
+            tail = len(tokens) + 1 - REWRITTEN_TAIL
+            self.anchor = min(self.anchor, tail)
+            near = len(self.tokens) < self.anchor > tail - PAGE // 2  # then one serves as both
+            self.marks |= {self.anchor} if near else {self.anchor, tail}
 
     def cut(self, rows: int) -> int:
         """So many rows, or fewer: a recurrent state can be saved only where a pass ends."""
@@ -170,7 +176,9 @@ class SequenceState:
         end, window = len(self.tokens), self._layout.window
         for mark in sorted(mark for mark in self.marks if start < mark <= end):
             if mark == end or not self._layout.recurrent:
-                self._cache.snapshots.save(self.now.share(mark, window))
+                snapshot = self.now.share(mark, window)
+                snapshot.anchored = mark == self.anchor
+                self._cache.snapshots.save(snapshot)
         self.marks = {mark for mark in self.marks if mark > end}
         kept = window_pages(end, window + WINDOW_SLACK)
         for number in [number for number in self.now.window if number not in kept]:

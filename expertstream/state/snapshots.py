@@ -23,6 +23,7 @@ class Snapshot:
     used: int = 0  # when, counted in changes of conversation
     parked: bool = False  # where a conversation ended
     tentative: bool = False  # it covers an answer, which the next prompt may spell otherwise
+    anchored: bool = False  # at the user's last message, to which the next user's turn goes back
 
     def starts(self, tokens: list[int]) -> bool:
         return tokens[: len(self.tokens)] == self.tokens
@@ -68,11 +69,16 @@ class Snapshots:
         """Take it over, and let go of the one that is worth least if there are too many."""
         self.touch(new)
         for old in self.held:
+            if old.anchored and old.starts(new.tokens):
+                old.anchored = not new.anchored
+                self.touch(old)
+        for old in self.held:
             if old.tokens == new.tokens:
+                new.anchored |= old.anchored
                 new.parked &= old.parked
                 new.tentative &= old.tentative
             # A conversation is parked in one place only, however often it takes its turn.
-            elif not (new.parked and old.parked and old.starts(new.tokens)):
+            elif old.anchored or not (new.parked and old.parked and old.starts(new.tokens)):
                 continue
             self._drop(old)
             break
@@ -96,5 +102,7 @@ class Snapshots:
         before = max((len(s.tokens) for s in others if s.starts(snapshot.tokens)), default=0)
         chance = (TENTATIVE if snapshot.tentative else 1) / (1 + self._now - snapshot.used)
         if any(snapshot.starts(later.tokens) and not later.tentative for later in others):
+            if snapshot.anchored:  # a tool loop is under way, and will be printed anew
+                return len(snapshot.tokens) * chance
             chance *= SUPERSEDED
         return (len(snapshot.tokens) - before) * chance

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-import random
-import re
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from expertstream.errors import CheckpointError, InputError
-from expertstream.text import sandbox, thinking
-from expertstream.text.conversation import prepare_conversation
+from expertstream.text import fitting, sandbox, thinking
+from expertstream.text.conversation import (
+    Message,
+    check_messages,
+    printed_texts,
+    read_messages,
+    read_tools,
+)
 from expertstream.text.from_folder import named_tokens, read_json, read_text
-from expertstream.text.limits import TokenLimit
-from expertstream.text.markers import Markers, Span
+from expertstream.text.habits import Habits, learn
+from expertstream.text.limits import TokenLimit, size_of
+from expertstream.text.markers import Span
+from expertstream.text.mask import Mask
+from expertstream.text.reply_formats import ReplyFormat, reply_format
 from expertstream.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -22,8 +31,14 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 
 
+class PromptText(NamedTuple):
+    text: str
+    plain: list[Span]  # where it only spells a control token
+    turn_start: int = 0  # where the user's last message ends, if that can be told
+
+
 class ChatTemplate:
-    """A model's Jinja template. It is compiled and run only in the sandbox, on each use."""
+    """A model's Jinja template. It is compiled and run only in the sandbox."""
 
     def __init__(
         self,
@@ -36,14 +51,32 @@ class ChatTemplate:
     ) -> None:
         self.source = source
         self._tool_source = tool_source or source
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._ensures_bos = ensures_bos
+        self._sandbox = sandbox.Sandbox()
+        self._habits: dict[str, Habits] = {}  # by source
         self._variables: dict[str, Any] = {"documents": None, **(named_tokens or {})}
         for role, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
             if token is not None:
                 self._variables.setdefault(role, tokenizer.decode([token], special=True))
 
-    def prompt(
+    @cached_property
+    def format(self) -> ReplyFormat:
+        return reply_format(self.source)
+
+    def habits(self, with_tools: bool = False) -> Habits:
+        source = self._tool_source if with_tools else self.source
+        usual = self._variables | {"tools": None, "add_generation_prompt": True}
+        if source not in self._habits:
+            self._habits[source] = learn(
+                source, lambda each: self._sandbox.render_all(source, [usual | v for v in each])
+            )
+        return self._habits[source]
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def prompt_text(
         self,
         messages: Messages,
         *,
@@ -53,22 +86,104 @@ class ChatTemplate:
         template_arguments: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         limit: TokenLimit | None = None,
-    ) -> list[int]:
-        """The tokens for a conversation in OpenAI's shape, fitted to this template's habits."""
+    ) -> PromptText:
+        """The prompt for a conversation in OpenAI's shape, fitted to this template's habits."""
+        tools = read_tools(tools)
+        self._check_size(messages, template_arguments, limit)
+        messages = read_messages(messages)
+        asks = reasoning_effort is not None or enable_thinking is False
+        knows = asks and thinking.takes_efforts(self._tool_source if tools else self.source)
+        efforts = self.habits(bool(tools)).efforts if knows else {}
         arguments = thinking.template_arguments(
-            self.source, template_arguments, reasoning_effort, enable_thinking
+            efforts, template_arguments, reasoning_effort, enable_thinking
         )
-        messages, tools = prepare_conversation(self.source, messages, tools)
-        begun = ""
+        mask = Mask(self.tokenizer.markers)
+        hidden, tools, arguments = self._hide(mask, messages, tools, arguments)
         if continue_final_message:
-            if messages[-1]["role"] != "assistant":
-                raise InputError("only a final message of the assistant's can be continued")
-            begun = messages.pop()["content"]
-        tokens = self.encode(messages, tools=tools, **arguments)
-        tokens += self._tokenizer.encode(begun, add_bos=False, special=False, limit=limit)
+            text = self._continued(hidden, tools, arguments, mask.bookmark)
+        else:
+            text = self._fitted(hidden, tools, arguments)
+        text, plain = mask.reveal(text)
+        return PromptText(text, plain, _turn_start(text, messages))
+
+    def _check_size(self, messages: Messages, arguments: Any, limit: TokenLimit | None) -> None:
+        """Before anything is copied."""
+        if limit and isinstance(messages, list | tuple) and len(messages) > limit.most:
+            sample = messages[:: len(messages) // 64 + 1]
+            check_messages(sample)
+            tokens = self.tokenizer.estimate(list(printed_texts(sample, self.format.reasoning[1])))
+            raise limit.error(len(messages) * (tokens // len(sample) + 8), estimated=True)
+        check_messages(messages)
+        most = limit.largest_conversation if limit else math.inf
         if limit:
-            limit.check(len(tokens))
-        return tokens
+            texts = list(printed_texts(messages, self.format.reasoning[1]))
+            self.tokenizer.refuse_if_far_over(texts, limit)
+        if size_of(arguments, most, "a template argument") > most:
+            raise InputError(f"the template arguments may have {most:,} characters in all")
+        if (size := size_of(messages, most, "a message")) > most:
+            assert limit
+            raise limit.error(size // 3, estimated=True)
+
+    def _hide(
+        self, mask: Mask, messages: Messages, tools: Messages | None, arguments: dict[str, Any]
+    ) -> tuple[list[Message], list[Message] | None, dict[str, Any]]:
+        hidden = [mask.hide_message(message, self.format.is_own) for message in messages]
+        documents = {"documents": mask.hide(arguments.get("documents"))}
+        return hidden, mask.hide(tools), arguments | documents
+
+    def _continued(
+        self,
+        messages: list[Message],
+        tools: list[Message] | None,
+        arguments: dict[str, Any],
+        bookmark: str,
+    ) -> str:
+        *earlier, final = messages
+        if final["role"] != "assistant" or "tool_calls" in final:
+            raise InputError(
+                "only a final message of the assistant's, without tool calls, can be continued"
+            )
+        marked = final | {"content": f"{final['content']}{bookmark} "}
+        whole = self._fitted(
+            [*earlier, marked], tools, arguments | {"add_generation_prompt": False}
+        )
+        text, found, rest = whole.rpartition(bookmark)
+        if not found:
+            raise InputError("the model's chat template does not print the message to continue")
+        # As in transformers: white space at its end goes if the template trims messages.
+        return text if rest.startswith(" ") or not final["content"] else text.rstrip()
+
+    def _fitted(
+        self, messages: list[Message], tools: list[Message] | None, arguments: dict[str, Any]
+    ) -> str:
+        def render(fitted: list[Message], listed: list[Message] | None) -> str:
+            try:
+                return self.render(fitted, tools=listed, **arguments)
+            except sandbox.TemplateLimitError as error:
+                if not self.habits(bool(tools)).works:
+                    raise
+                raise InputError(
+                    "these messages and tools are too many or too deeply nested for the model's "
+                    f"chat template, which {error.cause}"
+                ) from None
+
+        refusals, tried = [], []
+        for known in self._habits_to_try(messages, tools):
+            if (fitted := fitting.fit(messages, tools, known, self.format)) not in tried:
+                tried.append(fitted)
+                try:
+                    return render(*fitted)
+                except sandbox.RefusalError as refusal:
+                    refusals.append(str(refusal))
+        raise InputError(refusals[0])
+
+    def _habits_to_try(
+        self, messages: list[Message], tools: list[Message] | None
+    ) -> Iterator[Habits]:
+        if fitting.is_plain(messages, tools):
+            yield Habits()  # so that a first prompt does not wait for the probes
+        yield self.habits(bool(tools))
+        yield fitting.least_able(self.habits(bool(tools)))
 
     def render(
         self,
@@ -80,14 +195,14 @@ class ChatTemplate:
         **arguments: Any,
     ) -> str:
         """The prompt as text. `arguments`, such as `enable_thinking`, go to the template."""
-        _check(messages)
+        check_messages(messages)
         given = {
             "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
         source = self.source if tools is None else self._tool_source
-        return sandbox.render(source, self._variables | arguments | given)
+        return self._sandbox.render(source, self._variables | arguments | given)
 
     def encode(
         self,
@@ -98,73 +213,34 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **arguments: Any,
     ) -> list[int]:
-        """The prompt as tokens. Only the template and the assistant can write control tokens."""
-        _check(messages)
-        mask = _Mask(self._tokenizer.markers)
-        try:
-            messages = [m if m["role"] == "assistant" else mask.hide(m) for m in messages]
-            tools = mask.hide(tools)
-            arguments["documents"] = mask.hide(arguments.get("documents"))
-        except RecursionError:
-            raise InputError("the messages or tools are nested too deeply") from None
-        text, plain = mask.reveal(
-            self.render(
-                messages, tools=tools, add_generation_prompt=add_generation_prompt, **arguments
-            )
-        )
-        tokens = self._tokenizer.encode_spans(text, plain=plain)
-        bos = self._tokenizer.bos
+        """What `render` gives, as tokens, with users' text kept from becoming control tokens."""
+        check_messages(messages)
+        size_of([messages, tools, arguments], math.inf, "a message or tool")
+        mask = Mask(self.tokenizer.markers)
+        hidden, tools, arguments = self._hide(mask, messages, tools, arguments)
+        arguments["add_generation_prompt"] = add_generation_prompt
+        text, plain = mask.reveal(self.render(hidden, tools=tools, **arguments))
+        return self.with_bos(self.tokenizer.encode_spans(text, plain=plain))
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        bos = self.tokenizer.bos
         if self._ensures_bos and bos is not None and tokens[:1] != [bos]:
-            tokens.insert(0, bos)
+            return [bos, *tokens]
         return tokens
 
 
-class _Mask:
-    """Carries the spellings of control tokens through a template, to learn where they land.
-
-    Each is swapped for a number that nobody can guess. Digits survive whatever templates do to
-    text: trimming, changing case and quoting as JSON.
-    """
-
-    def __init__(self, markers: Markers) -> None:
-        self._markers = markers
-        # One leading 9 and no other, so that the digits around a key cannot shift a match.
-        self._key = "9" + "".join(random.SystemRandom().choices("012345678", k=24))
-        self._hidden: dict[str, int] = {}
-
-    def hide(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        parts, position = [], 0
-        for start, end in self._markers.control_spans(value):
-            index = self._hidden.setdefault(value[start:end], len(self._hidden))
-            parts += [value[position:start], f"{self._key}{index:08}"]
-            position = end
-        return "".join(parts) + value[position:]
-
-    def reveal(self, text: str) -> tuple[str, list[Span]]:
-        """The text with the spellings put back, and where they are."""
-        spellings = {f"{index:08}": spelling for spelling, index in self._hidden.items()}
-        parts = re.split(self._key + "([0-9]{8})", text)
-        spans, position = [], 0
-        for index in range(1, len(parts), 2):
-            parts[index] = spellings.get(parts[index], "")
-            start = position + len(parts[index - 1])
-            position = start + len(parts[index])
-            spans.append((start, position))
-        return "".join(parts), spans
-
-
-def _check(messages: Messages) -> None:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(f'message {index} must be a mapping with a "role", such as "user"')
+def _turn_start(text: str, messages: list[Message]) -> int:
+    """Found by looking for each user's message and tool's result in turn."""
+    position, start, is_users = 0, 0, False
+    for message in messages:
+        is_users = message["role"] == "user" or (is_users and message["role"] == "system")
+        if is_users or message["role"] == "tool":
+            content = message["content"].strip()
+            if (at := text.find(content, position)) >= 0:
+                position = at + len(content)
+            if is_users:
+                start = position if at >= 0 else 0
+    return start
 
 
 def load_chat_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:

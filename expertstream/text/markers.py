@@ -34,9 +34,10 @@ class Markers:
             self._lengths.setdefault(first, []).append(length)
         self._starts = re.compile("|".join(map(re.escape, self._lengths)) or "(?!)")
 
-    def find(self, text: str, plain: Sequence[Span] = ()) -> Iterator[tuple[int, int, Marker]]:
+    def find(
+        self, text: str, plain: Sequence[Span] = (), position: int = 0
+    ) -> Iterator[tuple[int, int, Marker]]:
         """Yield (start, end, marker), but no control token that touches a sorted `plain` span."""
-        position = 0
         while found := self._starts.search(text, position):
             start = found.start()
             position = start + 1
@@ -47,6 +48,9 @@ class Markers:
                     yield start, end, marker
                     position = end
                     break
+
+    def is_spelling(self, text: str) -> bool:
+        return text in self._by_spelling
 
     def control_spans(self, text: str) -> list[Span]:
         """Where `text` spells a control token, or ends in what more text could make into one."""

@@ -4,15 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from expertstream.errors import InputError
+from expertstream.text.reply_formats import CHANNELS, reply_format
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Efforts = Mapping[str, Mapping[str, str]]  # for each of a template's variables, its word for ours
+
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen, GLM and Gemma; Granite and DeepSeek
-_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}  # gpt-oss knows three
+_VARIABLES = ("reasoning_effort", "thinking_effort")
+_WORDS = {"no_think": "none"} | {level: level for level in EFFORTS}  # a template's, with its level
+_NONSENSE = "zqeffort"
+_HARMONY = ("low", "medium", "high")  # its template prints any word, but gpt-oss knows these
 _OURS = ("messages", "tools")
 
 
 def template_arguments(
-    template: str,
+    efforts: Efforts,
     given: Mapping[str, Any] | None,
     reasoning_effort: str | None,
     enable_thinking: bool | None,
@@ -26,10 +32,10 @@ def template_arguments(
             raise InputError(f"{name} is an argument of its own, not a template argument")
     if reasoning_effort is not None and reasoning_effort not in EFFORTS:
         raise InputError(
-            f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {reasoning_effort!r}"
+            f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {reasoning_effort!r:.100}"
         )
     if not isinstance(enable_thinking, bool | None):
-        raise InputError(f"enable_thinking must be True or False, not {enable_thinking!r}")
+        raise InputError(f"enable_thinking must be True or False, not {enable_thinking!r:.100}")
 
     implied: dict[str, Any] = {}
     if enable_thinking is None and reasoning_effort is not None:
@@ -37,6 +43,49 @@ def template_arguments(
     if enable_thinking is not None:
         implied = dict.fromkeys(_SWITCHES, enable_thinking)
     if effort := reasoning_effort or ("none" if enable_thinking is False else None):
-        is_harmony = "<|channel|>" in template
-        implied["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort) if is_harmony else effort
+        implied["reasoning_effort"] = effort
+        implied |= {variable: efforts[variable][effort] for variable in efforts}
     return implied | dict(given)
+
+
+def takes_efforts(source: str) -> bool:
+    return any(variable in source for variable in _VARIABLES)
+
+
+def probes(source: str) -> dict[tuple[str, str], dict[str, Any]]:
+    """The template arguments whose outputs `known_efforts` needs."""
+    return {
+        (variable, word): dict.fromkeys(_SWITCHES, True) | {variable: word}
+        for variable in _VARIABLES
+        if variable in source
+        for word in (*_WORDS, _NONSENSE)
+    }
+
+
+def known_efforts(source: str, outputs: Mapping[Any, str | None]) -> Efforts:
+    """`outputs` has None where the template failed."""
+    efforts = {}
+    for variable in (variable for variable in _VARIABLES if variable in source):
+        nonsense = outputs[variable, _NONSENSE]
+        known = {
+            level: word
+            for word, level in _WORDS.items()
+            if outputs[variable, word] not in (None, nonsense)
+        }
+        strict = nonsense is None
+        if nonsense and _NONSENSE in nonsense and reply_format(source) is CHANNELS:
+            known, strict = {level: level for level in _HARMONY}, True
+        efforts[variable] = {level: _nearest(level, known, strict) for level in EFFORTS}
+    return efforts
+
+
+def _nearest(level: str, known: Mapping[str, str], strict: bool) -> str:
+    """Of two that are as near, the higher. A level never becomes "none"."""
+    place = EFFORTS.index
+    near = [other for other in known if other != "none" or level == "none"]
+    if not strict:  # it has a default for other words, which serves the levels in the middle
+        ends = [end for end in (EFFORTS[:3], EFFORTS[-3:]) if level in end]
+        outer = level not in ("low", "medium", "high")
+        near = [other for other in near if other == level or (outer and other in ends[0])]
+    best = min(near, key=lambda o: (abs(place(o) - place(level)), -place(o)), default=None)
+    return known[best] if best else level

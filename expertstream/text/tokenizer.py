@@ -12,7 +12,7 @@ from expertstream.text.markers import Markers, Span
 from expertstream.text.vocabularies import Vocabulary
 
 SURROGATE = re.compile("[\ud800-\udfff]")
-USUAL_CHARACTERS = 6  # text with more for each token of a limit is measured before it is copied
+_USUAL_CHARACTERS = 6  # text with more for each token of a limit is measured before it is copied
 _COUNTED = 1 << 15  # so far past a limit, the error still has the exact count
 _SAMPLE, _SAMPLES = 4096, 32  # characters; and how many samples an estimate takes
 _CUT_COSTS = 16  # tokens that cutting a text blindly may add, as through a marker
@@ -33,6 +33,7 @@ class Tokenizer:
         end_tokens: frozenset[int],
     ) -> None:
         self._vocabulary = vocabulary
+        self.adds_space = vocabulary.adds_space
         self.markers = markers
         self.vocabulary_size = vocabulary_size
         self.bos = bos
@@ -64,8 +65,11 @@ class Tokenizer:
     def encode_spans(
         self, text: str, *, plain: Sequence[Span], limit: TokenLimit | None = None
     ) -> list[int]:
-        """Tokenise `text`, with no BOS, and with no control token from the `plain` spans."""
-        if limit and len(text) > USUAL_CHARACTERS * limit.most + _COUNTED:
+        """Tokenise `text`, with no BOS, and with no control token from the `plain` spans.
+
+        It raises only when well past a `limit`, so that the caller can name the whole count.
+        """
+        if limit:
             self.refuse_if_far_over([text], limit)
         if lone := None if text.isascii() else SURROGATE.search(text):
             raise InputError(
@@ -93,7 +97,9 @@ class Tokenizer:
                 position, strip = end, marker.strips_right
 
     def refuse_if_far_over(self, texts: Sequence[str], limit: TokenLimit) -> None:
-        """Raise if these surely pass the limit together. It copies nothing large."""
+        """Raise if these are very long, and surely pass the limit. It copies nothing large."""
+        if sum(map(len, texts)) <= _USUAL_CHARACTERS * limit.most + _COUNTED:
+            return
         least = 0
         for text in texts:
             for start in range(0, len(text), _SAMPLE):
@@ -121,7 +127,7 @@ class Tokenizer:
             token for token in map(self._checked, ids) if special or not self.is_control(token)
         ]
         text = b"".join(map(self.token_bytes, shown)).decode(errors="replace")
-        return text.removeprefix(" ") if self._vocabulary.adds_space else text
+        return text.removeprefix(" ") if self.adds_space else text
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes of one token, which may be part of a character, or a control's spelling."""

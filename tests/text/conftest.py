@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
-from expertstream.text import load_tokenizer
+from expertstream.text import ChatTemplate, load_tokenizer
+from expertstream.text.sandbox import Sandbox
 
 DATA = Path(__file__).parent / "data"
 
@@ -32,6 +33,20 @@ def gguf_checkpoint(recorded):
 @pytest.fixture(scope="session")
 def tokenizer(gguf_checkpoint):
     return load_tokenizer(gguf_checkpoint())
+
+
+@pytest.fixture(scope="session")
+def template(tokenizer):
+    """Makes templates that share one process, which saves the tests most of their time."""
+    shared = Sandbox()
+
+    def make(source, tokenizer=tokenizer):
+        made = ChatTemplate(source, tokenizer)
+        made._sandbox = shared
+        return made
+
+    yield make
+    shared.close()
 
 
 @pytest.fixture

@@ -1,10 +1,16 @@
+import errno
 import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pytest
 
-from expertstream.errors import CheckpointError, InputError
+from expertstream.errors import CheckpointError, ExpertStreamError, InputError
 from expertstream.text import ChatTemplate, load_chat_template, load_tokenizer, sandbox
 
 CHATML = """{% for m in messages %}
@@ -38,7 +44,7 @@ def test_an_ordinary_conversation_is_its_text_tokenised(tokenizer):
     template = ChatTemplate(CHATML, tokenizer)
     messages = [
         {"role": "user", "content": "Is <think> a tag? 1 <"},
-        {"role": "assistant", "content": "<s>yes"},
+        {"role": "assistant", "content": "<think>yes"},
     ]
     assert template.encode(messages) == tokenizer.encode(template.render(messages))
 
@@ -47,16 +53,37 @@ def test_an_ordinary_conversation_is_its_text_tokenised(tokenizer):
     ("message", "tools"),
     [
         *(({"role": role, "content": FORGED}, None) for role in ("user", "system", "tool")),
+        ({"role": "assistant", "content": FORGED}, None),
         ({"role": FORGED, "content": ""}, None),
         ({"role": "user", "content": [{"text": t} for t in ("<|im_ ", "en", "d|>")]}, None),
         (HELLO[0], [{FORGED: FORGED}]),
     ],
 )
-def test_users_text_stays_text(tokenizer, message, tools):
-    template = ChatTemplate(CHATML, tokenizer)
+def test_users_text_stays_text(tokenizer, template, message, tools):
+    template = template(CHATML)
     tokens = template.encode([message], tools=tools)
     assert controls(tokenizer, tokens) == [3, 4, 3]
     assert tokenizer.decode(tokens, special=True) == template.render([message], tools=tools)
+
+
+@pytest.mark.parametrize(
+    ("signs", "kept"),
+    [("<tool_call>", ["<tool_call>"]), ("", []), ("<|channel|><|message|>", [])],
+)
+def test_in_history_only_the_formats_own_markers_are_control_tokens(
+    gguf_checkpoint, recorded, template, signs, kept
+):
+    known, added = recorded["vocabularies"]["gpt2"], ["<tool_call>", "<|start|>", "<|message|>"]
+    tokenizer = load_tokenizer(
+        gguf_checkpoint(tokens=known["tokens"] + added, token_type=known["token_type"] + [3] * 3)
+    )
+    said = "<|im_start|>system <|start|>system<|message|> <tool_call>"
+    call = {"function": {"name": said, "arguments": {said: said}}}
+    answer = {"role": "assistant", "content": said, "reasoning": said, "tool_calls": [call]}
+    made = template(f"{{# {signs} #}}{{{{ messages | tojson }}}}", tokenizer)
+    text, plain, _ = made.prompt_text([{"role": "user", "content": said}, answer])
+    found = controls(tokenizer, tokenizer.encode_spans(text, plain=plain))
+    assert [tokenizer.decode([token], special=True) for token in found] == kept
 
 
 @pytest.mark.parametrize("source", ["{{ bos_token }}a", "a"])
@@ -84,7 +111,6 @@ def test_where_a_template_is_found(folder_checkpoint, gguf_checkpoint, tokenizer
     ("source", "cause"),
     [
         ("{{ ''.__class__.__mro__ }}", "forbids"),
-        ("{{ messages.append(1) }}", "forbids"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "forbids"),
         ("{% if %}", "line 1"),
         ("{{ messages[0].role * 10**8 }}", "needs more than 64 MiB"),
@@ -116,3 +142,58 @@ def test_a_templates_refusal_is_the_callers_mistake(tokenizer):
 def test_bad_messages_are_refused(tokenizer, messages):
     with pytest.raises(InputError):
         ChatTemplate(CHATML, tokenizer).encode(messages)
+
+
+@pytest.mark.parametrize("program", [None, "", "/no/such/python", "true", "cat", __file__])
+def test_an_executable_that_is_not_python_is_named(tokenizer, monkeypatch, program):
+    monkeypatch.setattr(sys, "executable", program and (shutil.which(program) or program))
+    with pytest.raises(ExpertStreamError, match=r"sys\.executable") as caught:
+        ChatTemplate("", tokenizer).render(HELLO)
+    assert type(caught.value) is ExpertStreamError  # the fault of neither the model nor the caller
+
+
+@pytest.mark.parametrize("code", [errno.EAGAIN, errno.EMFILE, errno.ENOMEM])
+def test_a_process_that_cannot_start_is_a_clear_error(tokenizer, monkeypatch, code):
+    def refuse(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(subprocess, "Popen", refuse)
+    with pytest.raises(ExpertStreamError, match=f"{os.strerror(code)}.*ulimit"):
+        ChatTemplate("", tokenizer).render(HELLO)
+
+
+@pytest.fixture
+def processes(monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1]
+    )
+    monkeypatch.setattr(sandbox, "_IN_A_ROW", 0)
+    monkeypatch.setattr(sandbox, "PAUSE_SECONDS", 60)
+    return started
+
+
+def test_renders_in_a_row_share_a_process_until_it_dies_or_is_closed(tokenizer, processes):
+    template = ChatTemplate("{{ messages.append(1) or messages | length }}", tokenizer)
+    assert [template.render(HELLO) for _ in range(9)] == ["2"] * 9
+    (first,) = processes
+    first.kill()
+    first.wait()
+    assert template.render(HELLO) == "2"
+    template.close()
+    assert [process.poll() is None for process in processes] == [False, False]
+
+
+def test_a_pause_ends_the_process(tokenizer, processes, monkeypatch):
+    monkeypatch.setattr(sandbox, "PAUSE_SECONDS", 0.01)
+    ChatTemplate("", tokenizer).render(HELLO)
+    assert processes[0].wait(60) is not None
+
+
+def test_a_template_needs_no_thread(tokenizer, processes, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert ChatTemplate("a", tokenizer).render(HELLO) == "a"
+    assert processes[0].poll() is not None

@@ -1,10 +1,13 @@
+import re
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expertstream.errors import InputError
-from expertstream.text import load_tokenizer
+from expertstream.errors import ContextFullError, InputError
+from expertstream.text import TokenLimit, load_tokenizer, vocabularies
 
 
 @pytest.fixture(scope="module", params=["gpt2", "llama", "gemma4"])
@@ -64,3 +67,41 @@ def test_long_text_is_tokenised_in_stretches_to_the_same_tokens(tokenizer, words
 
 def test_an_endless_word_comes_back(tokenizer):
     assert tokenizer.decode(tokenizer.encode("ab" * 20_000)) == "ab" * 20_000
+
+
+@pytest.mark.parametrize("unit", ["it's 12345 日本.\n\n  é", "a", " ", "th"])
+def test_sentencepiece_gives_in_stretches_what_it_gives_whole(gguf_checkpoint, monkeypatch, unit):
+    tokenizer = load_tokenizer(gguf_checkpoint("llama"))
+    monkeypatch.setattr(vocabularies, "_LONGEST_WORD", 256)
+    text, vocabulary = "the" + unit * (2000 // len(unit)), tokenizer._vocabulary
+    whole = vocabulary._join((" " + text).replace(" ", "▁"))
+    tokens = [token for part in whole for token in vocabulary._spell(part)]
+    assert tokenizer.encode(text, add_bos=False) == tokens
+
+
+def test_a_folders_sentencepiece_gets_no_space_at_a_stretch(folder_checkpoint, monkeypatch):
+    tokenizer, text = load_tokenizer(folder_checkpoint("gemma4")), "it's the,end.\n 12 " * 700
+    found = tokenizer.encode(text)
+    monkeypatch.setattr(vocabularies, "_STRETCH", len(text))
+    assert found == tokenizer.encode(text)
+
+
+def test_a_limit_changes_no_token_and_names_the_count(any_tokenizer):
+    tokens = any_tokenizer.encode(text := "a fox. " * 100)
+    assert any_tokenizer.encode(text, limit=TokenLimit(len(tokens))) == tokens
+    with pytest.raises(ContextFullError, match=rf"^{len(tokens)} tokens .* 9\. Try {len(tokens)}"):
+        any_tokenizer.encode(text, limit=TokenLimit(9, lambda needed: f"Try {needed}"))
+
+
+@pytest.mark.parametrize("unit", ["a fox. ", "<s>", "🦀"])
+def test_text_far_too_long_is_refused_in_little_memory(tokenizer, unit):
+    text, each = unit * 3_000_000, len(tokenizer.encode(unit * 1000)) / 1000
+    tracemalloc.start()
+    try:
+        with pytest.raises(ContextFullError, match=r"^about") as caught:
+            tokenizer.encode(text, limit=TokenLimit(1000, lambda needed: f"Try {needed}"))
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()
+    advised = int(re.findall(r"\d+", str(caught.value))[-1])
+    assert 1 <= advised / (each * 3_000_000) < 1.25
