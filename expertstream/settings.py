@@ -337,6 +337,12 @@ class Settings:
         unset="up to 8, by their size",
         group=PREFIXES,
     )
+    keep_answers: bool | None = _knob(
+        AUTO_SWITCH,
+        "Give a long answer that comes back as history the tokens that the model chose, so that "
+        "it is not computed again. Auto does unless there is a prefix folder.",
+        group=PREFIXES,
+    )
     prefix_dir: Path | None = _knob(  # noqa: RUF009
         FOLDER, "Keep computed prompts here, across restarts.", unset="none", group=PREFIXES
     )
