@@ -1,13 +1,15 @@
 """Splits a reply, as it is written, into reasoning, answer and tool calls."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from expertstream.text.markers import Markers
+from expertstream.text.call_reader import Block, CallReader, Tools, read_arguments
 from expertstream.text.reply_formats import CHANNELS, ReplyFormat
-from expertstream.text.tool_calls import READERS, ToolCall, make_call, read_json
+from expertstream.text.scanner import Needles, Reading, Scanner, Unreadable
+from expertstream.text.tool_calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -28,196 +30,304 @@ def reply_parser(
     *,
     prompt_end: str = "",
     schemas: Mapping[str, Any] | None = None,
-    markers: Markers | None = None,
+    markers: object = None,
 ) -> "ReplyParser":
     """A parser for one reply, generated with its control tokens spelled out.
 
     `prompt_end` is the text of the prompt's last few tokens, since a template may open the
-    reasoning itself. Calls are looked for only if there are `schemas` of tools. The control
-    tokens among `markers` that mean nothing in the format are dropped.
+    reasoning itself. Calls are looked for only if there are `schemas` of tools.
     """
     kind = _ChannelParser if format is CHANNELS else _TagParser
-    return kind(format, prompt_end, schemas or {}, markers or Markers(()))
+    return kind(format, prompt_end, Tools(schemas or {}))
 
 
 class ReplyParser:
-    """Holds back what may be the start of a marker, and the white space beside markers."""
+    """Holds back what may be a marker or a call, and the white space beside markers."""
 
-    def __init__(
-        self,
-        format: ReplyFormat,
-        prompt_end: str,
-        schemas: Mapping[str, Any],
-        markers: Markers,
-    ) -> None:
-        self._format = format
-        self._markers = markers
-        self._schemas = schemas
-        self._held = ""
-        self._gap = ""  # white space, which is dropped if a marker follows
-        self._after_marker = False
+    def __init__(self, format: ReplyFormat, prompt_end: str, tools: Tools) -> None:
+        self._format, self._tools = format, tools
+        self._scanner = Scanner()
+        self._parts: list[Part] = []
+        self._controls: list[tuple[int, int]] = []  # where each control token ends and starts
+        self._gap: list[str] = []  # white space, which is dropped if a marker follows
         self._answered = False
-        self._call: str | None = None  # the marker or header that began the call being read
+        self._verbatim = False  # the text is a call that was not read, and keeps its markers
+        self.unread = 0  # calls that came back as text
         self.in_reasoning = format.opens_reasoning(prompt_end)
-        if self.in_reasoning or prompt_end.rstrip().endswith(format.reasoning[1]):
-            self._after_marker = True
+        self._after_marker = prompt_end.rstrip().endswith((*format.reasoning, *format.wrapper))
+        self._reading = self._read()
 
-    def push(self, text: str) -> list[Part]:
-        """The parts that `text` completes. A call comes whole, or as an `Answer` if malformed."""
-        self._held += self._without_stray_controls(text)
-        return list(self._parts(last=False))
+    def push(self, text: str, control: str = "") -> list[Part]:
+        """The parts that `text` completes. A call comes whole, or as an `Answer` if malformed.
 
-    def finish(self) -> list[Part]:
-        """Whatever was held back."""
-        parts = list(self._parts(last=True))
-        if self._gap and not self._after_marker and not self.in_reasoning:
-            parts.append(Answer(self._gap))
-        self._gap = ""
+        `control` spells the control token, if any, with which `text` ends. Where it means nothing
+        it is dropped, whereas the same characters from ordinary tokens are text.
+        """
+        self._scanner.add(text)
+        if control and text.endswith(control):
+            self._controls.append((self._scanner.size, self._scanner.size - len(control)))
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
         return parts
 
-    def _parts(self, last: bool) -> Iterator[Part]:
+    def finish(self, cut: bool = False) -> list[Part]:
+        """Whatever was held back. A reply is `cut` if something other than the model ended it."""
+        self._scanner.ended, self._scanner.cut = True, cut
+        parts = self.push("")
+        if (gap := "".join(self._gap)) and not self._after_marker and not self.in_reasoning:
+            parts.append(Answer(gap))
+        self._gap = []
+        return parts
+
+    def _read(self) -> Reading[None]:
         raise NotImplementedError
 
-    def _meaningful(self) -> Sequence[str]:
-        """The markers that may come next."""
-        raise NotImplementedError
+    def _show(self, start: int, end: int) -> None:
+        """Give out a stretch of the reply, without its stray control tokens."""
+        scanner, controls = self._scanner, self._controls
+        index = bisect_right(controls, (start, start))
+        while index < len(controls) and controls[index][1] < end:
+            after, at = controls[index]
+            index += 1
+            if not self._verbatim:
+                self._say(scanner.text(start, at))
+                start = after
+        self._say(scanner.text(start, end))
 
-    def _without_stray_controls(self, text: str) -> str:
-        meaningful = self._meaningful()
-        if self._call is not None or any(start in text for start in meaningful):
-            return text
-        for start, end, marker in reversed(list(self._markers.find(text))):
-            if marker.control and not any(marker.spelling in known for known in meaningful):
-                text = text[:start] + text[end:]
-        return text
-
-    def _take(self, markers: Sequence[str], last: bool) -> tuple[str, str | None]:
-        """Remove the text before the first of `markers`, and that marker if it is all there."""
-        held = self._held
-        if found := [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]:
-            at, marker = min(found)
-            self._held = held[at + len(marker) :]
-            return held[:at], marker
-        cut = len(held)
-        if not last:
-            starts = range(max(cut - max(map(len, markers), default=0), 0), cut)
-            cut = next((s for s in starts if any(m.startswith(held[s:]) for m in markers)), cut)
-        self._held = held[cut:]
-        return held[:cut], None
-
-    def _text(self, text: str) -> Iterator[Part]:
-        text = text.lstrip() if self._after_marker else self._gap + text
-        shown = text.rstrip()
-        self._gap = text[len(shown) :]
-        if shown:
-            self._after_marker = False
+    def _say(self, text: str) -> None:
+        text = text.lstrip() if self._after_marker else text
+        if shown := text.rstrip():
+            kind = Reasoning if self.in_reasoning else Answer
+            self._parts.append(kind("".join(self._gap) + shown))
+            self._gap, self._after_marker = [], False
             self._answered |= not self.in_reasoning
-            yield Reasoning(shown) if self.in_reasoning else Answer(shown)
+        if len(text) > len(shown):
+            self._gap.append(text[len(shown) :])
 
     def _boundary(self) -> None:
-        self._gap, self._after_marker = "", True
+        self._gap, self._after_marker, self._verbatim = [], True, False
 
 
 class _TagParser(ReplyParser):
-    _tried = 0  # a call's end marker before this point did not end it
+    _MENTION = re.compile(r"""[`'".,;:)]| [a-z]""")  # what follows a marker that prose speaks of
     _wrapped = False
+    _fenced = False  # inside a block of code in the answer
+    _spoke_of_reasoning = False
+    _mused_until = 0  # reasoning before this point is known to hold no call
 
-    def _meaningful(self) -> Sequence[str]:
-        if self.in_reasoning:
-            return self._format.reasoning[1:]
-        calls = self._format.call_starts if self._schemas else ()
-        return (*self._format.reasoning, *calls, *self._format.wrapper)
-
-    def _parts(self, last: bool) -> Iterator[Part]:
-        while True:
-            if self._call is not None:
-                yield from self._read_call(self._call, last)
-                if self._call is not None:
-                    return
-            text, marker = self._take(self._meaningful(), last)
-            yield from self._text(text)
-            if marker is None:
-                return
-            if marker in self._format.call_starts:
-                self._call, self._tried = marker, 0
-            elif self._answered and not (self._wrapped and marker == self._format.wrapper[1]):
-                yield from self._text(marker)  # the answer speaks of the marker
+    def _read(self) -> Reading[None]:
+        scanner, format = self._scanner, self._format
+        self._openers: tuple[str, ...] = ()
+        starts: tuple[str, ...] = ()
+        if format.calls and self._tools.names:
+            self._calls = CallReader(scanner, (format.calls, *format.slips), self._tools)
+            self._openers = format.call_starts
+            starts = (*self._openers, *self._calls.bare_starts())
+        self._starts = Needles(starts)
+        framing = (*format.wrapper, *format.fillers)
+        in_answer = Needles((*format.reasoning, *framing, *starts, "```" if starts else ""))
+        in_reasoning = Needles(
+            (*format.reasoning, *starts, *(format.wrapper[:1] if format.frames_turns else ()))
+        )
+        while marker := (
+            yield from scanner.seek(in_reasoning if self.in_reasoning else in_answer, self._show)
+        ):
+            at = scanner.at
+            if marker == "```":
+                self._fenced, taken = not self._fenced, False
+            elif marker not in starts:
+                taken = yield from self._section(marker)
+            elif self.in_reasoning:
+                taken = yield from self._calls_in_reasoning(marker)
             else:
-                self.in_reasoning = marker == self._format.reasoning[0]
-                self._wrapped |= marker in self._format.wrapper
-                self._boundary()
+                taken = yield from self._calls_in_answer(marker)
+            if not taken:
+                scanner.at = at + len(marker)
+                self._say(marker)
 
-    def _read_call(self, start: str, last: bool) -> Iterator[Part]:
-        assert self._format.calls
-        held, end = self._held, self._format.calls.end.strip().removeprefix("]")
-        # An argument may spell the end marker, so one that leaves the call unreadable is passed.
-        places = []
-        while end and (at := held.find(end, self._tried)) >= 0:
-            self._tried = at + len(end)
-            places.append((at, self._tried))
-        for at, after in [*places, (len(held), len(held))] if last else places:
-            try:
-                calls, rest = READERS.get(self._format.name, read_json)(held[:at], self._schemas)
-            except (ValueError, RecursionError):
-                continue
-            if calls:
-                self._call, self._held = None, rest + held[after:]
+    def _section(self, marker: str) -> Reading[bool]:
+        """Act on a marker of reasoning or of the answer, unless the text only speaks of it."""
+        scanner, format = self._scanner, self._format
+        before = scanner.text(scanner.at - 1, scanner.at)
+        scanner.at += len(marker)
+        opens = marker == format.reasoning[0]
+        if self.in_reasoning:
+            if opens and not self._after_marker:
+                return False
+        elif self._answered and not self._after_marker and not format.frames_turns:
+            spoken = before in " `'\""
+            if marker in format.wrapper:
+                meant = self._wrapped and marker == format.wrapper[1]
+            elif format.reasons_again:
+                meant = not spoken
+                if meant and not opens:
+                    return True  # the answer goes on, with its spacing
+            else:
+                stray = not (opens or spoken or self._spoke_of_reasoning)
+                meant = stray and (yield from self._nothing_but_calls_follows())
+            if not meant:
+                self._spoke_of_reasoning |= opens
+                return False
+        self._wrapped |= marker in format.wrapper
+        self.in_reasoning = opens
+        self._boundary()
+        return True
+
+    def _nothing_but_calls_follows(self) -> Reading[bool]:
+        scanner, start = self._scanner, self._scanner.at
+        found = not (yield from scanner.space()) or bool((yield from scanner.take(*self._openers)))
+        scanner.at = start
+        return found
+
+    def _calls_in_answer(self, marker: str) -> Reading[bool]:
+        scanner, start = self._scanner, self._scanner.at
+        if marker in self._openers:
+            mention = self._MENTION.match((yield from scanner.peek(len(marker) + 2)), len(marker))
+            block = yield from self._calls.block(marker, patient=True)
+            if mention and not any(isinstance(item, ToolCall) for item in block.items):
+                self._say(scanner.text(start, scanner.at))
+            else:
+                self._give(block)
+            return True
+        # Without its opener, a call might be an example.
+        before = scanner.text(start - 1, start)
+        if self._fenced or before == "`" or (before.isalnum() and marker[0].isalnum()):
+            return False
+        is_tag = marker[0] in "<]"
+        if not (yield from self._calls.names_a_tool()):
+            return False
+        block = yield from self._calls.block("", patient=True)
+        meant = block.closed or (is_tag and not block.sound)
+        if meant or (is_tag and (yield from self._nothing_but_calls_follows())):
+            self._give(block)
+        else:
+            self._say(scanner.text(start, scanner.at))
+        return True
+
+    def _calls_in_reasoning(self, marker: str) -> Reading[bool]:
+        """Calls count if the reply ends with them. If the reasoning goes on, they were musing."""
+        scanner, start = self._scanner, self._scanner.at
+        if start < self._mused_until:
+            return False
+        blocks: list[Block] = []
+        opener = marker if marker in self._openers else ""
+        if not opener and not (marker[0] in "<]" and (yield from self._calls.names_a_tool())):
+            return False
+        while True:
+            blocks.append((yield from self._calls.block(opener, patient=False)))
+            last = not (yield from scanner.space())
+            opener = yield from scanner.take(*self._openers)
+            scanner.at -= len(opener)
+            if not opener:
+                break
+        # A call that was only begun in the reasoning must not swallow the real one.
+        _, closed, after = scanner.text(start, scanner.at).partition(self._format.reasoning[1])
+        sound = all(block.sound for block in blocks)
+        still_open = not (self._starts.pattern.search(after) if sound else closed)
+        if last and still_open and not scanner.cut:
+            self._boundary()
+            self.in_reasoning = False
+            for block in blocks:
+                self._give(block)
+            return True
+        self._mused_until, self._verbatim = scanner.at, True
+        return False
+
+    def _give(self, block: Block) -> None:
+        for item in block.items:
+            if isinstance(item, ToolCall):
                 self._boundary()
-                yield from calls
-                return
-        if last:
-            self._call = None
-            yield from self._text(start)
+                self._parts.append(item)
+            else:
+                self.unread += 1
+                self._verbatim = True
+                self._show(*item)
 
 
 class _ChannelParser(ReplyParser):
     """gpt-oss writes messages, each with a header that names a channel and perhaps a tool."""
 
-    _ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|channel|>")
-    _in_header = True
+    _ENDS = ("<|end|>", "<|call|>", "<|return|>")
+    _STARTS = ("<|start|>", "<|channel|>")
+    _BOUNDS = Needles((*_ENDS, *_STARTS))
+    _CHANNELS = ("analysis", "commentary", "final")
+    _WORD = re.compile(r"[^\s<{]*")
+    _GLUED = re.compile(r"[.]?(?:json|commentary|analysis)$")  # to the end of a tool's name
+    _second_message = False  # to the user, which is set apart from the first
+    _unread_until = 0  # a call that could not be read reached this far
 
-    def _meaningful(self) -> Sequence[str]:
-        return (*self._ENDS, "<|message|>", "<|constrain|>") if self._in_header else self._ENDS
+    def _read(self) -> Reading[None]:
+        scanner = self._scanner
+        while (yield from scanner.peek()):
+            start = scanner.at
+            channel, recipient = yield from self._header()
+            if scanner.at > start:
+                self.in_reasoning = channel == "analysis" and not recipient
+                self._boundary()
+            if recipient and (yield from self._call(recipient)):
+                continue
+            if scanner.at > start and self._answered and not self.in_reasoning:
+                self._second_message = True
+            if recipient:
+                self.unread += 1
+                self._verbatim = True
+                self._say(recipient + " ")
+            yield from scanner.seek(self._BOUNDS, self._show)
 
-    def _parts(self, last: bool) -> Iterator[Part]:
+    def _say(self, text: str) -> None:
+        if self._second_message and not self.in_reasoning and text.strip():
+            self._parts.append(Answer("\n\n"))
+            self._second_message = False
+        super()._say(text)
+
+    def _header(self) -> Reading[tuple[str, str]]:
+        """Pass a header, or as much of one as there is. Return its channel and its tool."""
+        scanner, channel, recipients = self._scanner, "", []
+        start = end = scanner.at
         while True:
-            if self._in_header and not self._read_header(last):
-                return
-            if self._call is None:
-                text, marker = self._take(self._ENDS, last)
-                yield from self._text(text)
-            elif last or any(end in self._held for end in self._ENDS):
-                text, marker = self._take(self._ENDS, last=True)
-                yield from self._read_call(self._call, text)
-            else:
-                return
-            if marker is None:
-                return
-            self._held, self._in_header = marker + self._held, True
+            yield from scanner.space()
+            marks = (*self._ENDS, *self._STARTS, "<|constrain|>", "<|message|>", "to=")
+            mark = yield from scanner.take(*marks)
+            if mark == "<|message|>":
+                break
+            if mark == "to=":
+                recipients.append((yield from scanner.run(self._WORD, 256)))
+            elif mark == "<|channel|>":
+                yield from scanner.space()
+                channel = (yield from scanner.take(*self._CHANNELS)) or channel
+            elif mark in ("<|start|>", "<|constrain|>"):
+                yield from scanner.take("assistant", "json")
+            elif not mark:
+                # A word such as "json" belongs to the header if more of that follows.
+                word = (yield from scanner.run(self._WORD, 32)) if end > start else ""
+                following = yield from scanner.space()
+                known = ("assistant", "json", "to=", *self._CHANNELS)
+                unfinished = not following and any(whole.startswith(word) for whole in known)
+                goes_on = following == "{" and word == "json" and recipients
+                for mark in ("<|message|>", "<|constrain|>", "to="):
+                    goes_on = goes_on or (yield from scanner.sees(mark))
+                if not (word and (goes_on or unfinished)):
+                    scanner.at = end
+                    break
+            end = scanner.at
+        named = [name for name in recipients if name not in ("", "assistant", "user", "all")]
+        offered = [name for name in named if self._tool(name)]
+        recipient = (offered or ([] if channel == "final" else named) or [""])[-1]
+        return channel, recipient.removeprefix("functions.")
 
-    def _read_header(self, last: bool) -> bool:
-        header, found, body = self._held.partition("<|message|>")
-        if not found:
-            if not last or header.lstrip().startswith(("<|", "to=")):
-                return False  # more is to come, or the reply was cut off inside a header
-            header, body = "", header
-        recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", header)
-        self._call = recipient[1] if recipient else None
-        self._held, self._in_header = body, False
-        self.in_reasoning = not recipient and "<|channel|>analysis" in header
-        self._boundary()
-        if self._answered and not self.in_reasoning:
-            self._gap, self._after_marker = "\n\n", False  # a second message to the user
-        return True
+    def _tool(self, name: str) -> str | None:
+        return self._tools.find(name) or self._tools.find(self._GLUED.sub("", name))
 
-    def _read_call(self, name: str, body: str) -> Iterator[Part]:
-        self._call = None
-        try:
-            call = make_call(name, body) if self._schemas and body.strip() else None
-        except (ValueError, RecursionError):
-            call = None
-        if call:
-            self._boundary()
-            yield call
-        else:
-            yield from self._text(f"{name} {body}")
+    def _call(self, recipient: str) -> Reading[bool]:
+        scanner, start = self._scanner, self._scanner.at
+        name = self._tool(recipient)
+        if name and start >= self._unread_until:
+            try:
+                arguments = yield from read_arguments(scanner, self._tools.schema(name))
+                if (yield from scanner.space()) in "<":
+                    self._parts.append(ToolCall(name, arguments))
+                    return True
+            except Unreadable:
+                pass
+            self._unread_until, scanner.at = scanner.at, start
+        return False

@@ -90,6 +90,11 @@ class CallSyntax:
     between_blocks: str | None = None  # None if a reply holds one block
     other_starts: tuple[str, ...] = ()  # what models are known to write for the opening marker
 
+    @property
+    def opener(self) -> str:
+        """The marker that opens a block, without its layout or a list's bracket."""
+        return self.start.strip().removesuffix("[")
+
     def write(self, calls: Sequence[ToolCall]) -> str:
         """The calls as a model would write them."""
         written = [

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from expertstream.text.call_syntax import INDEX, KEY, TYPE, BareKeys, CallSyntax, Keywords, Tags
 from expertstream.text.tool_calls import JSON_TYPES
@@ -16,6 +17,8 @@ class ReplyFormat:
     wrapper: tuple[str, ...] = ()  # the tags, if any, that open and close the answer
     fillers: tuple[str, ...] = ()  # other markers that a reply may hold, which say nothing
     frames_turns: bool = False  # its control tokens also begin and end turns
+    reasons_again: bool = False  # reasoning may start again once the answer has
+    slips: tuple[CallSyntax, ...] = ()  # syntaxes that its models fall into, after the same opener
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
@@ -35,7 +38,7 @@ class ReplyFormat:
         """The markers that open a block of calls, the template's own first."""
         if not self.calls:
             return ()
-        return (self.calls.start.removesuffix("[").strip(), *self.calls.other_starts)
+        return (self.calls.opener, *self.calls.other_starts)
 
     def opens_reasoning(self, prompt_end: str) -> bool:
         return prompt_end.rstrip().endswith(self.reasoning[0])
@@ -46,10 +49,15 @@ class ReplyFormat:
         return (self.reasoning[1] + "\n\n" if in_reasoning else "") + self.calls.opening(name)
 
 
-def _objects(start: str, end: str = "", **more: str) -> CallSyntax:
+def _objects(start: str, end: str = "", **more: Any) -> CallSyntax:
     """Each call is a JSON object."""
-    syntax = CallSyntax(start, '{"name": "', '", "arguments": ', after_arguments="}", end=end)
-    return replace(syntax, **more)  # type: ignore[arg-type]
+    return CallSyntax(start, '{"name": "', '", "arguments": ', after_arguments="}", end=end, **more)
+
+
+def _pairs(tag: str, gap: str) -> Tags:
+    """Keys and values in tags of their own, whose names are `tag` with its blank filled."""
+    key, value = tag.format("arg_key"), tag.format("arg_value")
+    return Tags(f"<{key}>", f"</{key}>{gap}<{value}>", f"</{value}>{gap}")
 
 
 def _invokes(block: str, prefix: str, arguments: Tags) -> CallSyntax:
@@ -72,7 +80,9 @@ def _dsml(block: str, prefix: str = "｜DSML｜") -> ReplyFormat:
         type_words=dict.fromkeys(JSON_TYPES, "false") | {"string": "true"},
     )
     calls = _invokes(prefix + block, prefix, arguments)
-    return ReplyFormat("deepseek-tags", ("｜DSML｜", block + ">"), calls)
+    return ReplyFormat(
+        "deepseek-tags", ("｜DSML｜", prefix.removeprefix("｜DSML｜") + block + ">"), calls
+    )
 
 
 PLAIN = ReplyFormat("plain")
@@ -88,9 +98,7 @@ CHANNELS = ReplyFormat(  # gpt-oss's Harmony, whose messages have a reader of th
 GRANITE_LIST = ReplyFormat(
     "granite-list",
     signs=("<|tool_call|>", "<|start_of_role|>"),
-    calls=replace(
-        _objects("<|tool_call|>[", "]", between_calls=", "), other_starts=("<tool_call>",)
-    ),
+    calls=_objects("<|tool_call|>[", "]", between_calls=", ", other_starts=("<tool_call>",)),
     wrapper=("<response>", "</response>"),
 )
 _M3 = "]<]minimax[>["
@@ -101,6 +109,23 @@ _DEEPSEEK = CallSyntax(
     after_arguments="<｜tool▁call▁end｜>",
     end="<｜tool▁calls▁end｜>",
     between_calls="",
+)
+_DEEPSEEK_FENCED = replace(
+    _DEEPSEEK,
+    before_name="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    after_name="\n```json\n",
+    after_arguments="\n```<｜tool▁call▁end｜>",
+    between_calls="\n",
+)
+_QWEN_JSON = _objects("<tool_call>\n", "\n</tool_call>", between_blocks="\n")
+_QWEN_TAGS = CallSyntax(
+    start="<tool_call>\n",
+    before_name="<function=",
+    after_name=">\n",
+    arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
+    after_arguments="</function>\n",
+    end="</tool_call>",
+    between_blocks="\n",
 )
 
 # The first that fits is taken.
@@ -118,6 +143,7 @@ FORMATS = (
             between_blocks="",
         ),
         reasoning=("<|channel>thought", "<channel|>"),
+        reasons_again=True,
     ),
     ReplyFormat(
         "minimax",
@@ -140,18 +166,19 @@ FORMATS = (
     ),
     _dsml("function_calls"),  # V3.2
     _dsml("tool_calls"),  # V4
+    _dsml("calls", "｜DSML｜ "),  # V4.1
     ReplyFormat(
         "deepseek-fenced",  # V3 and R1
         signs=("<｜tool▁calls▁begin｜>", "```json"),
-        calls=replace(
-            _DEEPSEEK,
-            before_name="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-            after_name="\n```json\n",
-            after_arguments="\n```<｜tool▁call▁end｜>",
-            between_calls="\n",
-        ),
+        calls=_DEEPSEEK_FENCED,
+        slips=(_DEEPSEEK,),
     ),
-    ReplyFormat("deepseek", signs=("<｜tool▁calls▁begin｜>",), calls=_DEEPSEEK),  # V3.1
+    ReplyFormat(
+        "deepseek",  # V3.1
+        signs=("<｜tool▁calls▁begin｜>",),
+        calls=_DEEPSEEK,
+        slips=(_DEEPSEEK_FENCED,),
+    ),
     ReplyFormat(
         "kimi",  # K2 and Kimi Linear
         signs=("<|tool_calls_section_begin|>",),
@@ -205,32 +232,99 @@ FORMATS = (
         calls=_objects("<TOOLCALL>[", "]</TOOLCALL>", between_calls=", "),
     ),
     ReplyFormat(
-        "glm",
-        signs=("<tool_call>", "<arg_key>"),
-        calls=CallSyntax(
-            start="<tool_call>",
-            arguments=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
-            end="</tool_call>",
-            between_blocks="",
-        ),
+        "minimax-m1",
+        signs=("<tool_calls>", "<beginning_of_sentence>"),
+        calls=_objects("<tool_calls>\n", "\n</tool_calls>", between_calls="\n"),
     ),
     ReplyFormat(
-        "qwen-tags",  # Qwen3-Coder and later, Nemotron 3, MiMo V2
-        signs=("<tool_call>", "<function="),
+        "mistral",
+        signs=("[TOOL_CALLS]", "[ARGS]"),
+        calls=CallSyntax("[TOOL_CALLS]", after_name="[ARGS]", between_blocks=""),
+        reasoning=("[THINK]", "[/THINK]"),
+        slips=(CallSyntax("[TOOL_CALLS]", after_name=f"[CALL_ID]{INDEX}[ARGS]"),),
+    ),
+    ReplyFormat(
+        "mistral-list",  # Mixtral
+        signs=("[TOOL_CALLS]",),
+        calls=_objects("[TOOL_CALLS][", "]", between_calls=", "),
+    ),
+    ReplyFormat("gigachat", signs=("<|function_call|>",), calls=_objects("<|function_call|>")),
+    ReplyFormat(
+        "solar",
+        signs=("<|tool_call:begin|>",),
         calls=CallSyntax(
-            start="<tool_call>\n",
-            before_name="<function=",
-            after_name=">\n",
-            arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
-            after_arguments="</function>\n",
-            end="</tool_call>",
-            between_blocks="\n",
+            start="<|tool_calls|>",
+            before_name=f"<|tool_call:begin|>{INDEX}<|tool_call:name|>",
+            after_name="<|tool_call:args|>",
+            after_arguments="<|tool_call:end|>",
+            between_calls="",
         ),
+        reasoning=("<|think|>", "<|end|>"),
+        wrapper=("<|content|>", "<|end|>"),
+        fillers=("<|begin|>assistant",),
+        frames_turns=True,
+    ),
+    ReplyFormat(
+        "cohere",
+        signs=("<|START_ACTION|>", "<|START_TEXT|>"),
+        calls=CallSyntax(
+            start="<|START_ACTION|>[\n    ",
+            before_name=f'{{"tool_call_id": "{INDEX}", "tool_name": "',
+            after_name='", "parameters": ',
+            after_arguments="}",
+            end="\n]<|END_ACTION|>",
+            between_calls=",\n    ",
+        ),
+        reasoning=("<|START_THINKING|>", "<|END_THINKING|>"),
+        wrapper=("<|START_TEXT|>", "<|END_TEXT|>"),
+    ),
+    ReplyFormat(
+        "hunyuan",
+        signs=("<tool_sep{}>", ":opensource"),
+        calls=CallSyntax(
+            start="<tool_calls:opensource>\n",
+            before_name="<tool_call:opensource>",
+            after_name="<tool_sep:opensource>\n",
+            arguments=_pairs("{}:opensource", "\n"),
+            after_arguments="</tool_call:opensource>\n",
+            end="</tool_calls:opensource>",
+            between_calls="",
+        ),
+        reasoning=("<think:opensource>", "</think:opensource>"),
+    ),
+    ReplyFormat(
+        "k2-horizon",
+        signs=("<ifm|tool_calls>",),
+        calls=CallSyntax(
+            start="<ifm|tool_calls>\n",
+            before_name="<ifm|tool_call>",
+            after_name="\n",
+            arguments=_pairs("ifm|{}", "\n"),
+            after_arguments="</ifm|tool_call>\n",
+            end="</ifm|tool_calls>",
+            between_calls="",
+        ),
+        reasoning=("<ifm|think>", "</ifm|think>"),
+    ),
+    ReplyFormat(
+        "glm",  # 4.5 to 5, Ling, Laguna
+        signs=("<tool_call>", "<arg_key>"),
+        calls=CallSyntax(
+            start="<tool_call>", arguments=_pairs("{}", ""), end="</tool_call>", between_blocks=""
+        ),
+        slips=(_QWEN_JSON,),
+    ),
+    ReplyFormat(
+        "qwen-tags",  # Qwen3-Coder and later, Nemotron 3, MiMo V2, Step 3.5
+        signs=("<tool_call>", "<function="),
+        calls=_QWEN_TAGS,
+        slips=(_QWEN_JSON,),
     ),
     ReplyFormat(
         "qwen-json",  # Qwen3, Qwen3-Next, Granite 4
         signs=("<tool_call>",),
-        calls=_objects("<tool_call>\n", "\n</tool_call>", between_blocks="\n"),
+        calls=_QWEN_JSON,
+        slips=(_QWEN_TAGS,),
     ),
 )
 

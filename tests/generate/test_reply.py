@@ -1,19 +1,19 @@
-import itertools
+import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from expertstream.generate.reply import Answer, Reasoning, reply_parser
-from expertstream.text.markers import Marker, Markers
-from expertstream.text.reply_formats import CHANNELS, FORMATS, PLAIN, reply_format
+from expertstream.text.reply_formats import CHANNELS, FORMATS, reply_format
+from expertstream.text.scanner import Scanner
 from expertstream.text.tool_calls import ToolCall, ToolSchemas
+from tests.generate.replies import BY_NAME, TEXT, TOOLS, offer, read
 
-BY_NAME = {format.name: format for format in reversed((*FORMATS, PLAIN))}
-PROPERTIES = {"s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
-CALL = ToolCall("f", {"s": "7", "n": 7})
-JSON = '{"name": "f", "arguments": {"s": "7", "n": 7}}'
+CALL, PING = ToolCall("f", {"s": "7", "n": 7}), ToolCall("ping", {})
+ARGUMENTS = '{"s": "7", "n": 7}'
+JSON = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
+M3 = "]<]minimax[>["
 
 # Each is the same call, as its family's template prints it.
 WRITTEN = {
@@ -25,37 +25,56 @@ WRITTEN = {
     "<arg_key>n</arg_key>\n<arg_value>7</arg_value>\n</tool_call>",
     "minimax": '<minimax:tool_call>\n<invoke name="f">\n<parameter name="s">7</parameter>\n'
     '<parameter name="n">7</parameter>\n</invoke>\n</minimax:tool_call>',
-    "deepseek": '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{"s": "7", "n": 7}'
+    "minimax-m3": f'{M3}<tool_call>\n{M3}<invoke name="f">{M3}<s>7{M3}</s>{M3}<n>7{M3}</n>'
+    f"{M3}</invoke>\n{M3}</tool_call>",
+    "deepseek": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{ARGUMENTS}"
     "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseek-fenced": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n"
+    f"```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "deepseek-tags": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="f">\n'
     '<｜DSML｜parameter name="s" string="true">7</｜DSML｜parameter>\n'
     '<｜DSML｜parameter name="n" string="false">7</｜DSML｜parameter>\n'
     "</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0"
+    f"<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
+    "kimi-k3": '<|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>'
+    '<|open|>argument key="s" type="string"<|sep|>7<|close|>argument<|sep|>'
+    '<|open|>argument key="n" type="number"<|sep|>7<|close|>argument<|sep|>'
+    "<|close|>call<|sep|><|close|>tools<|sep|>",
+    "lfm2": "<|tool_call_start|>[f(s='7', n=7)]<|tool_call_end|>",
+    "nemotron-list": f"<TOOLCALL>[{JSON}]</TOOLCALL>",
+    "mistral": f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}",
     "gemma": '<|tool_call>call:f{n:7,s:<|"|>7<|"|>}<tool_call|>',
     "channels": '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"s":"7","n":7}',
 }
+QWEN = WRITTEN["qwen-tags"]
+TAGGED = [format for format in FORMATS if format is not CHANNELS]
+each_format = pytest.mark.parametrize("format", TAGGED, ids=lambda format: format.name)
 
 
-def read(name, pieces, tools=TOOLS, **options):
-    parser = reply_parser(BY_NAME[name], schemas=ToolSchemas(tools), **options)
-    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
-    joined = []
-    for kind, group in itertools.groupby(parts, type):
-        run = list(group)
-        joined += run if kind is ToolCall else [kind("".join(part.text for part in run))]
-    return joined
-
-
-def parse(name, text, **options):
+def parse(format, text, unread=0, **options):
     """The parts, which must not depend on where the text is cut."""
-    whole = read(name, [text], **options)
-    assert read(name, text, **options) == whole
-    return whole
+    whole = read(format, [text], **options)
+    assert read(format, text, **options) == whole
+    assert whole[1] == unread
+    return whole[0]
+
+
+def written(name, **arguments):
+    return BY_NAME[name].calls.write([ToolCall("f", arguments)])
+
+
+def without(name, *pieces):
+    text = WRITTEN[name]
+    for piece in pieces:
+        assert piece in text
+        text = text.replace(piece, "", 1)
+    return name, text
 
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_each_familys_call(name):
-    format, written = BY_NAME[name], WRITTEN[name]
+    format, call = BY_NAME[name], WRITTEN[name]
     start, end = format.reasoning
     before = f"{start}\nHm, a < b\n{end}\n\nWait.\n"
     if format is CHANNELS:
@@ -63,63 +82,306 @@ def test_each_familys_call(name):
             "<|channel|>analysis<|message|>Hm, a < b<|end|><|start|>assistant"
             "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
         )
-    assert reply_format(before + written + "<|start_of_role|>") is format
-    assert parse(name, before + written) == [Reasoning("Hm, a < b"), Answer("Wait."), CALL]
-    assert written.startswith(format.call_opening("f"))
+    assert reply_format(before + call + "<|start_of_role|>") is format
+    assert parse(name, before + call) == [Reasoning("Hm, a < b"), Answer("Wait."), CALL]
+    assert call.replace("f\n<arg", "f<arg").startswith(format.call_opening("f"))
 
 
-@pytest.mark.parametrize("name", sorted(WRITTEN.keys() - {"channels"}))
-def test_a_call_that_is_cut_short_or_unasked_for_is_text(name):
-    cut = WRITTEN[name][: WRITTEN[name].rindex("7") + 1]
-    assert parse(name, "So: " + cut) == [Answer("So: " + cut)]
-    assert parse(name, WRITTEN[name], tools=None) == [Answer(WRITTEN[name])]
+@each_format
+def test_what_a_description_writes_is_read_back(format):
+    awkward = ' "it\'s" <b>\\n&amp;\n\n'
+    values = {"s": awkward, "t": "", "b": False, "l": ["1", "x"], "o": {"s": "2", "n": -2.5}}
+    calls = [ToolCall("f", values), PING, CALL]
+    assert parse(format, format.calls.write(calls)) == calls
+
+
+@each_format
+def test_calls_that_end_unclosed_reasoning_count_and_musing_does_not(format):
+    start, end = format.reasoning
+    call = format.calls.write([CALL])
+    both = format.calls.write([CALL, PING])
+    assert parse(format, f"Hm.\n{both}\n", prompt_end=start) == [Reasoning("Hm."), CALL, PING]
+    assert parse(format, f"{start}{call} No.{end}Hi") == [Reasoning(call + " No."), Answer("Hi")]
+    assert parse(format, f"{start}{call}{end}Hi") == [Reasoning(call), Answer("Hi")]
+    assert parse(format, f"{start}{call} Or not") == [Reasoning(call + " Or not")]
+    assert parse(format, start + call, cut=True) == [Reasoning(call)]
+    begun = call[: call.index("7") + 1]
+    assert parse(format, start + begun + end + call) == [Reasoning(begun), CALL]
+
+
+@each_format
+def test_a_call_that_is_cut_anywhere_is_whole_or_text(format):
+    call = format.calls.write([CALL])
+    for length in range(len(format.call_starts[0]), len(call)):
+        text = "So:\n" + call[:length]
+        parts, unread = read(format, [text], cut=True)
+        assert (parts, unread) == ([Answer(text)], 1) or parts[:2] == [Answer("So:"), CALL], text
+
+
+@each_format
+def test_only_a_tool_on_offer_is_called(format):
+    call = format.calls.write([ToolCall("other", {"s": "x"})])
+    assert parse(format, call, unread=1) == [Answer(call)]
+    assert parse(format, call, tools=None) == [Answer(call)]
+    parts = parse(format, format.calls.write([ToolCall("other", {}), CALL]), unread=1)
+    assert "other" in parts[0].text and parts[1:] == [CALL]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        without("qwen-tags", "<tool_call>"),
+        without("qwen-tags", "</tool_call>"),
+        without("qwen-tags", "<tool_call>", "</tool_call>"),
+        without("qwen-tags", "</function>"),
+        without("qwen-tags", "</function>\n</tool_call>"),
+        without("qwen-tags", "</parameter>\n"),
+        without("qwen-tags", "</parameter>\n", "</parameter>\n"),
+        without("qwen-json", "<tool_call>"),
+        without("qwen-json", "</tool_call>"),
+        without("glm", "<tool_call>"),
+        without("glm", "</arg_value>"),
+        without("glm", "</arg_value>", "</arg_value>"),
+        without("glm", "</tool_call>"),
+        without("minimax", "<minimax:tool_call>"),
+        without("minimax", "</parameter>", "</invoke>"),
+        without("minimax", *'""""""'),
+        without("minimax-m3", f"{M3}</s>"),
+        without("deepseek", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+        without("deepseek-tags", ' string="true"', ' string="false"'),
+        without("deepseek-tags", "</｜DSML｜parameter>"),
+        without("kimi", "functions.", ":0"),
+        without("kimi", "<|tool_calls_section_begin|>", "<|tool_call_end|>"),
+        without("kimi-k3", ' index="1"', ' type="string"'),
+        without("lfm2", "[", "]"),
+        without("gemma", "<|tool_call>"),
+        without("gemma", "<tool_call|>"),
+        without("granite-list", "]"),
+        ("qwen-tags", QWEN.replace("</parameter>", "</s>", 1)),
+        ("qwen-tags", QWEN.replace("\n", "")),
+        ("qwen-tags", QWEN.replace("=f>", '="f">').replace("=s>", '="s">')),
+        ("qwen-tags", f"<tool_call>\n{QWEN}\n</tool_call>"),
+        ("qwen-tags", WRITTEN["qwen-json"]),
+        ("qwen-json", QWEN),
+        ("deepseek", WRITTEN["deepseek-fenced"]),
+        ("deepseek-fenced", WRITTEN["deepseek"]),
+        ("minimax", WRITTEN["minimax"].replace('"', "'")),
+        ("kimi", WRITTEN["kimi"].replace("|>", "|> ")),
+        ("mistral", f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}"),
+        ("qwen-json", f"<tool_call>{JSON[:-1]}</tool_call>"),
+        ("qwen-json", f"<tool_call>{JSON}}}</tool_call>"),
+        ("qwen-json", "<tool_call>{'arguments': {'s': '7', n: 7,}, 'name': 'f'}</tool_call>"),
+        ("qwen-json", '<tool_call>{"name": "functions.f", "s": "7", "n": 7}</tool_call>'),
+        ("qwen-json", f'<tool_call>{{"type": "function", "function": {JSON}}}</tool_call>'),
+        ("qwen-json", f'<tool_call>{{"name": "f", "arguments": {json.dumps(ARGUMENTS)}}}'),
+        ("gemma", "<|tool_call>call:f{n: 7, \"s\": '7'}<tool_call|>"),
+        ("gemma", '<|tool_call>call:f{<|"|>n<|"|>:7,s:7}<tool_call|>'),
+        ("lfm2", '<|tool_call_start|>[f(s="7", n=7,)]<|tool_call_end|>'),
+        ("channels", f" to=functions.f<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>"),
+        ("channels", f"<|channel|>analysis to=f code<|message|>{ARGUMENTS}"),
+        ("channels", f"<|channel|>commentary to=functions.f<|channel|>commentary {ARGUMENTS}"),
+        ("channels", f"<|channel|>commentary to=functions.fjson<|message|>{ARGUMENTS}"),
+    ],
+)
+def test_slips_that_have_one_reading(name, text):
+    assert parse(name, text) == [CALL]
+
+
+@pytest.mark.parametrize("name", ["qwen-tags", "glm", "minimax", "deepseek-tags", "qwen-json"])
+def test_a_value_may_spell_the_formats_tags(name):
+    format = BY_NAME[name]
+    closers = written(name, s="@").partition("@")[2]
+    values = [*format.markers, closers, written(name, t="x"), format.calls.write([PING])]
+    for value in values:
+        arguments = {"s": f"a {value} b", "t": "c"}
+        assert parse(name, written(name, **arguments)) == [ToolCall("f", arguments)], value
+    assert parse(name, "<think>" + written(name, s="</think>")) == [
+        ToolCall("f", {"s": "</think>"})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen-json", "<tool_call>{oops}</tool_call>"),
+        ("qwen-json", "<tool_call></tool_call>"),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": {"n": NaN}}</tool_call>'),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": {"n": 1e999}}</tool_call>'),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": {"n": 1, "n": 2}}</tool_call>'),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": {"n": 1}}, "s": "x"}}</tool_call>'),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": {"s": "a" "t": "b"}}</tool_call>'),
+        ("qwen-json", '<tool_call>{"name": "f", "input": {"n": 1}}</tool_call>'),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        ("qwen-json", r'<tool_call>{"name": "f", "arguments": {"s": "C:\new\data"}}</tool_call>'),
+        ("qwen-json", r'<tool_call>{"name": "f", "arguments": {"s": "\ud83d"}}</tool_call>'),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": {"l": ' + "[" * 2000),
+        ("qwen-tags", "<tool_call>\n<function=f>\n<parameter=s>\nhalf a val"),
+        ("qwen-tags", "<tool_call>\n<function=f>\n"),
+        ("qwen-tags", QWEN.replace("=n>", "=s>").replace("7", "8", 1)),
+        ("qwen-tags", QWEN.replace("<parameter=s>", "s:")),
+        ("gemma", '<|tool_call>call:f{s:<|"|>a}<tool_call|>'),
+        ("gemma", "<|tool_call>call:f{s:a, b}<tool_call|>"),
+        ("lfm2", "<|tool_call_start|>[f('7')]<|tool_call_end|>"),
+        ("lfm2", "<|tool_call_start|>[f(n=1+2)]<|tool_call_end|>"),
+        ("kimi", WRITTEN["kimi"].replace("functions.f:0", "call_0")),
+    ],
+    ids=lambda value: value[:80],
+)
+def test_what_has_no_one_reading_is_text_and_is_counted(name, text):
+    assert parse(name, text, unread=1) == [Answer(text)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("plain", "  a <thin \n"),
+        ("plain", "Write <think> or </think>"),
+        ("plain", "It ends with </think>"),
+        ("plain", "Like <think>this</think>"),
+        ("gemma", "Write `<channel|>` there."),
+        ("qwen-json", JSON),
+        ("qwen-json", "Use `<tool_call>` and </tool_call> tags."),
+        ("glm", "The <tool_call> tag opens one."),
+        ("qwen-tags", "#include <functional>\n<function=other>\n</function>"),
+        ("qwen-tags", "Like this:\n```xml\n<function=ping>\n</function>\n</tool_call>\n```"),
+        ("qwen-tags", "Write <function=ping></function> to call it."),
+        ("gemma", "I would call:ping{} now."),
+        ("channels", "No header"),
+    ],
+)
+def test_an_answer_that_speaks_of_markers_is_unchanged(name, text):
+    assert parse(name, text) == [Answer(text)]
 
 
 @pytest.mark.parametrize(
     ("name", "text", "parts"),
     [
-        ("plain", "  a <thin \n", [Answer("  a <thin \n")]),
-        ("plain", "Write <think> or </think>", [Answer("Write <think> or </think>")]),
         ("plain", "\n<think>\n\n</think>\n\nHi", [Answer("Hi")]),
+        ("plain", "<think><think>a</think></think>b</think>", [Reasoning("a"), Answer("b")]),
         ("plain", "<think>cut </th", [Reasoning("cut </th")]),
         ("granite-list", "<think>a</think><response>b</response>", [Reasoning("a"), Answer("b")]),
         ("granite-list", f"<tool_call>[{JSON}, {JSON}] Ok", [CALL, CALL, Answer("Ok")]),
-        ("qwen-json", f"<tool_call>{JSON}", [CALL]),
+        ("qwen-tags", f"{QWEN}\nNext:\n{QWEN}\nOk", [CALL, Answer("Next:"), CALL, Answer("Ok")]),
+        ("qwen-tags", f"So\n</think>\n{QWEN}", [Answer("So"), CALL]),
+        ("gemma", "Done.<channel|>", [Answer("Done.")]),
+        ("gemma", "Done.<|channel>thought\n<channel|>", [Answer("Done.")]),
+        ("minimax-m3", "</mm:think>Hi", [Answer("Hi")]),
         (
-            "qwen-json",
-            f"<tool_call>{{oops}}</tool_call>\n<tool_call>{JSON}</tool_call>",
-            [Answer("<tool_call>{oops}</tool_call>"), CALL],
+            "lfm2",
+            "<|tool_call_start|>[f(s='it's', b=true)]",
+            [ToolCall("f", {"s": "it's", "b": True})],
         ),
         (
-            "qwen-json",
-            '<tool_call>{"name": "f", "arguments": {"s": "</tool_call>"}}</tool_call>',
-            [ToolCall("f", {"s": "</tool_call>"})],
+            "kimi-k3",
+            "<|open|>think<|sep|>a<|open|>response<|sep|>b<|close|>response<|sep|>"
+            "<|close|>message<|sep|>",
+            [Reasoning("a"), Answer("b")],
         ),
         (
-            "granite-list",
-            '<tool_call>{"name": "f", "arguments": {"n": NaN}}',
-            [Answer('<tool_call>{"name": "f", "arguments": {"n": NaN}}')],
+            "solar",
+            "<|think|>a<|end|><|begin|>assistant<|content|>b<|end|>",
+            [Reasoning("a"), Answer("b")],
         ),
-        (
-            "qwen-tags",
-            "<tool_call><function=f><parameter=s>\n  </parameter> x\n\n</parameter><parameter=b>\n"
-            "True\n</parameter><parameter=n>\nmany\n</parameter></function></tool_call>",
-            [ToolCall("f", {"s": "  </parameter> x\n", "b": True, "n": "many"})],
-        ),
-        ("glm", "<tool_call>f</tool_call>", [ToolCall("f", {})]),
         (
             "gemma",
-            '<|tool_call>call:f{a:[{b:true},<|"|>{c:"d"}<|"|>]}<tool_call|>',
-            [ToolCall("f", {"a": [{"b": True}, '{c:"d"}']})],
+            '<|tool_call>call:f{a:[{b:true},<|"|>{c:"d"}<|"|>,\'e, f: g\']}<tool_call|>',
+            [ToolCall("f", {"a": [{"b": True}, '{c:"d"}', "e, f: g"]})],
         ),
-        ("channels", " to=functions.f<|channel|>commentary json<|message|>{}", [ToolCall("f", {})]),
-        ("channels", "<|channel|>commentary to=functions.f<|message|>{x", [Answer("f {x")]),
+        (
+            "qwen-json",
+            '<tool_call>{"name": "f", "arguments": {"s": "\\d\\\'\n\\ud83d\\ude00"}}',
+            [ToolCall("f", {"s": "\\d'\n😀"})],
+        ),
+        ("minimax-m3", written("minimax-m3", l=[], o={}), [ToolCall("f", {"l": [], "o": {}})]),
         ("channels", "<|channel|>analysis<|message|>a<|end|><|start|>assis", [Reasoning("a")]),
-        ("channels", "No header", [Answer("No header")]),
+        ("channels", "<|channel|>final Hello there", [Answer("Hello there")]),
+        ("channels", "<|channel|>final <|constrain|>json<|message|>{}", [Answer("{}")]),
+        ("channels", "<|channel|>commentary to=assistant<|message|>{}", [Answer("{}")]),
+        (
+            "channels",
+            "<|channel|>commentary to=assistant<|channel|>analysis<|message|>a<|end|>"
+            "<|start|>assistant<|channel|>commentary<|message|>b<|channel|>final<|message|>c",
+            [Reasoning("a"), Answer("b\n\nc")],
+        ),
+        ("channels", written("channels", s="<|end|>"), [ToolCall("f", {"s": "<|end|>"})]),
     ],
 )
 def test_awkward_replies(name, text, parts):
     assert parse(name, text) == parts
+
+
+def test_a_broken_call_spoils_no_other():
+    broken = "<tool_call>{oops}</tool_call>"
+    text = f"{broken}\n{WRITTEN['qwen-json']}"
+    assert parse("qwen-json", text, unread=1) == [Answer(broken), CALL]
+    cut = f"<|tool_call|>[{JSON}, {JSON[:30]}"
+    assert parse("granite-list", cut, unread=1) == [CALL, Answer(JSON[:30])]
+
+
+@pytest.mark.parametrize(("name", "body"), [("f", "{x"), ("python", "print(1)"), ("other", "{}")])
+def test_a_message_to_no_tool_is_text(name, body):
+    text = f"<|channel|>commentary to=functions.{name}<|message|>{body}"
+    assert parse("channels", text, unread=1) == [Answer(f"{name} {body}")]
+
+
+NUMBER, NULL = {"type": "integer"}, {"type": "null"}
+DEFINED = {
+    "V": TEXT,
+    "a/b": {"$ref": "#/$defs/V"},
+    "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, TEXT]},
+}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (TEXT, "null", "null"),
+        (TEXT, '"quoted"', '"quoted"'),
+        (TEXT, "", ""),
+        ({"$ref": "#/$defs/V"}, "3.10", "3.10"),
+        ({"allOf": [{"$ref": "#/$defs/a~1b"}, {"description": "x"}]}, "true", "true"),
+        ({"$ref": "#/$defs/Loop"}, "1", "1"),
+        ({"$ref": "#/nowhere"}, "1", 1),
+        ({"const": "1"}, "1", "1"),
+        ({"const": 1}, "1", 1),
+        ({"enum": [1, "2"]}, "2", "2"),
+        ({"enum": [1, "2"]}, "1", 1),
+        ({"enum": ["auto"]}, ' "auto" ', "auto"),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"anyOf": [NUMBER, {"enum": ["auto"]}]}, "5", 5),
+        ({"anyOf": [NUMBER, {"enum": ["auto"]}]}, "auto", "auto"),
+        ({"type": ["string", "integer"]}, "5", "5"),
+        ({"oneOf": [TEXT, {"type": "array"}]}, '["a"]', ["a"]),
+        ({"anyOf": [TEXT, NULL]}, "None", None),
+        ({"anyOf": [TEXT, NULL]}, "none", "none"),
+        ({"anyOf": [TEXT, NULL]}, "12", "12"),
+        ({"type": "STRING", "nullable": True}, "null", None),
+        ({"anyOf": [NUMBER, NULL]}, "", None),
+        ({"type": "array"}, "[{'on': False}, (1, None)]", [{"on": False}, [1, None]]),
+        ({"type": "boolean"}, "True", True),
+        (NUMBER, '"5"', 5),
+        (NUMBER, "many", "many"),
+        ({}, '{"a": 1}', {"a": 1}),
+        ({}, "'a'", "'a'"),
+        ({"type": 3, "anyOf": {}, "enum": "x"}, "1", 1),
+    ],
+)
+def test_bare_text_is_typed_by_the_whole_schema(schema, text, value):
+    direct = {"properties": {"a": schema}}
+    for root in (direct, {"allOf": [direct]}, {"additionalProperties": schema}):
+        tools = offer(f=root | {"$defs": DEFINED})
+        (call,), _ = read("qwen-tags", [written("qwen-tags", a=text)], tools)
+        assert json.dumps(call.arguments) == json.dumps({"a": value})
+
+
+def test_a_blank_optional_argument_is_left_out():
+    assert parse("qwen-tags", written("qwen-tags", n="")) == [ToolCall("f", {})]
+
+
+def test_a_call_with_no_closing_tag_needs_its_required_arguments():
+    tools = offer(f={"properties": {"s": TEXT, "n": NUMBER}, "required": ["s", "n"]})
+    text = QWEN[: QWEN.index("<parameter=n>")]
+    assert parse("qwen-tags", text, unread=1, tools=tools) == [Answer(text)]
 
 
 def test_the_template_may_open_the_reasoning():
@@ -132,17 +394,46 @@ def test_text_is_not_held_for_longer_than_it_may_be_a_marker():
     parser = reply_parser(BY_NAME["qwen-json"], schemas=ToolSchemas(TOOLS))
     assert parser.push("a <tool") == [Answer("a")]
     assert parser.push("s") == [Answer(" <tools")]
+    assert "".join(part.text for part in parser.push('{"name": "Ann", "a')) == '{"name": "Ann", "a'
 
 
-def test_stray_control_tokens_are_dropped():
-    markers = Markers([Marker(1, "<|role|>", True), Marker(2, "<|tool_call|>", True)])
-    pieces = ["a", "<|role|>", "b", "<|tool_call|>", JSON]
-    assert read("granite-list", pieces, markers=markers) == [Answer("ab"), CALL]
+def test_a_stray_control_token_is_dropped_and_its_spelling_is_text():
+    parser = reply_parser(BY_NAME["granite-list"], schemas=ToolSchemas(TOOLS))
+    parts = parser.push("a<|role|>", control="<|role|>") + parser.push("b<|role|>")
+    assert "".join(part.text for part in parts) == "ab<|role|>"
+    parts = parser.push("<|tool_call|>", control="<|tool_call|>") + parser.push(JSON)
+    assert parts + parser.finish() == [CALL]
 
 
-@settings(deadline=None, derandomize=True, max_examples=150)
-@given(st.data(), st.sampled_from(sorted(WRITTEN)))
-def test_any_jumble_reads_the_same_however_it_is_cut(data, name):
-    written = WRITTEN[name]
-    bits = [written, written[:30], written[30:], *BY_NAME[name].reasoning, "<|end|>", " ", "a", "<"]
-    parse(name, "".join(data.draw(st.lists(st.sampled_from(bits), max_size=6))))
+@pytest.mark.parametrize(
+    ("name", "start", "unit"),
+    [
+        ("plain", "a", " "),
+        ("qwen-json", "", '<tool_call>{"a": "'),
+        ("qwen-json", '<tool_call>{"name": "f", "arguments": {"s": "', "</tool_call>"),
+        ("qwen-tags", "", "<tool_call><function=f><parameter=s>"),
+        ("qwen-tags", "", QWEN + "a"),
+        ("qwen-tags", "", "<think><tool_call><function=f><parameter=s></think>"),
+        ("glm", "<tool_call>f<arg_key>s</arg_key><arg_value>", "</arg_value></tool_call>a"),
+        ("channels", "", "<|channel|>commentary to=f<|message|>{'s': '"),
+    ],
+)
+def test_work_grows_in_step_with_the_reply(monkeypatch, name, start, unit):
+    looked, text = [], Scanner.text
+    monkeypatch.setattr(Scanner, "text", lambda *a: looked.append(text(*a)) or looked[-1])
+
+    def work(repeats):
+        looked.clear()
+        read(name, [start, *[unit] * repeats])
+        return sum(map(len, looked))
+
+    assert work(200) < 5 * work(50)
+
+
+@settings(deadline=None, derandomize=True, max_examples=100)
+@given(st.data(), st.sampled_from(FORMATS))
+def test_any_jumble_reads_the_same_however_it_is_cut(data, format):
+    call = format.calls.write([CALL])
+    bits = [call, call[:30], call[30:], *format.markers, " ", "a", "<"]
+    text = "".join(data.draw(st.lists(st.sampled_from(bits), max_size=6)))
+    assert read(format, [text]) == read(format, text)

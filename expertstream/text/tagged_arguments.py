@@ -1,0 +1,208 @@
+"""Reads arguments that stand between tags.
+
+Their text is not escaped, so a value may spell any tag, and a model may forget one. A closing tag
+therefore ends a value only if what follows it continues the call.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from expertstream.text.call_syntax import KEY, Tags
+from expertstream.text.literals import ABSENT, DEEPEST, put, typed
+from expertstream.text.outline import LONGEST_NAME, Outline
+from expertstream.text.parameters import ANYTHING, Schema
+from expertstream.text.phrases import phrase
+from expertstream.text.scanner import Needles, Reading, Unreadable
+
+_KEY = re.compile(r'[^<>"\n]*')
+
+
+@dataclass(frozen=True)
+class _Key:
+    name: str
+    is_string: bool | None  # if the tag says
+    start: int  # of its tag
+    end: int
+
+
+class TaggedArguments:
+    """The arguments of one call."""
+
+    def __init__(self, outline: Outline, tags: Tags, schema: Schema, patient: bool) -> None:
+        self._scanner, self._outline = outline.scanner, outline
+        self._tags, self._schema, self._patient = tags, schema, patient
+        self._before_key, self._after_key = phrase(tags.before_key), phrase(tags.after_key)
+        self._after_value = phrase(tags.after_value)
+
+    def read(self) -> Reading[dict[str, Any]]:
+        scanner, outline = self._scanner, self._outline
+        if self._tags.item:
+            arguments = self._object((yield from self._children(self._schema, 0)), self._schema)
+        else:
+            arguments = yield from self._flat()
+        if (yield from outline.closer.follows(scanner)) or (
+            yield from outline.end.follows(scanner)
+        ):
+            return arguments
+        # With no closing tag, only the schema can say that nothing is missing.
+        whole = self._schema.required <= arguments.keys() and (arguments or not self._schema.keys)
+        if whole and ((yield from outline.next_call()) or (yield from self._finished())):
+            return arguments
+        raise Unreadable
+
+    def _finished(self) -> Reading[bool]:
+        """Whether the model ends its reply here."""
+        start = self._scanner.at
+        following = yield from self._scanner.space()
+        self._scanner.at = start
+        return not following and not self._scanner.cut
+
+    def _key(self) -> Reading[_Key | None]:
+        """Pass the tag that opens an argument, or nothing."""
+        scanner, start = self._scanner, self._scanner.at
+        said: list[str] = []
+        if (yield from self._before_key.take(scanner)):
+            quote = yield from scanner.take('"')
+            name = (yield from scanner.run(_KEY, LONGEST_NAME)).strip().strip("'")
+            yield from scanner.take(quote)
+            if name[:1] not in "/" and (yield from self._after_key.take(scanner, said)):
+                is_string = said[0] == self._tags.type_words.get("string") if said else None
+                return _Key(name, is_string, start, scanner.at)
+        scanner.at = start
+        return None
+
+    def _key_follows(self) -> Reading[_Key | None]:
+        start = self._scanner.at
+        key = yield from self._key()
+        self._scanner.at = start
+        return key
+
+    def _object(self, pairs: list[tuple[str, Any]], schema: Schema) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for key, value in pairs:
+            if value is not ABSENT or key in schema.required:
+                put(members, key, "" if value is ABSENT else value)
+        return members
+
+    def _flat(self) -> Reading[dict[str, Any]]:
+        found = []
+        while key := (yield from self._key()):
+            found.append((key, *(yield from self._value())))
+        given = {key.name for key, _, _ in found}
+        pairs = []
+        for key, end, inner_keys in found:
+            for inner in inner_keys:
+                if inner.start < end and inner.name not in given and self._was_meant(inner):
+                    given.add(inner.name)
+                    pairs.append((key.name, self._typed(key, inner.start, closed=False)))
+                    key = inner
+            closed = self._scanner.text(end, end + len(tag := self._after_value.first)) == tag
+            pairs.append((key.name, self._typed(key, end, closed)))
+        return self._object(pairs, self._schema)
+
+    def _was_meant(self, key: _Key) -> bool:
+        """Whether a tag inside a value opens the next argument, after a forgotten closing tag."""
+        own_line = self._scanner.text(key.start - 1, key.start) == "\n"
+        in_place = own_line or not self._tags.after_value.endswith("\n")
+        return key.name in self._schema.required or (in_place and key.name in self._schema.keys)
+
+    def _typed(self, key: _Key, end: int, closed: bool) -> Any:
+        text = self._scanner.text(key.end, end)
+        # A line break that the template puts beside a tag is layout. Other space is the value's.
+        if self._tags.after_key.endswith("\n"):
+            text = text.removeprefix("\n")
+        if not closed:
+            text = text.removesuffix("\n")
+            closed = text.endswith(misnamed := f"</{key.name}>")
+            text = text.removesuffix(misnamed)
+        if closed and self._tags.after_value.startswith("\n"):
+            text = text.removesuffix("\n")
+        return typed(text, self._schema.child(key.name), key.is_string)
+
+    def _value(self) -> Reading[tuple[int, list[_Key]]]:
+        """Pass a value and its closing tag. Return where it ends, and the opening tags in it."""
+        scanner, outline = self._scanner, self._outline
+        opener = outline.before_name or outline.start
+        tags = (self._after_value, self._before_key, opener, outline.closer, outline.end)
+        needles = Needles(tag.first for tag in tags)
+        inner_keys: list[_Key] = []
+        fallback = None  # an end that closed the call, but had other text after it
+        while found := (yield from scanner.seek(needles)):
+            at = scanner.at
+            if (yield from self._after_value.take(scanner)):
+                after = scanner.at
+                if (yield from self._key_follows()) or (yield from self._ends_call(closed=True)):
+                    scanner.at = after
+                    return at, inner_keys
+                if scanner.at > after and not fallback:
+                    fallback = at, after
+                    if not self._patient:
+                        break
+            elif key := (yield from self._key()):
+                inner_keys.append(key)
+            elif (yield from opener.follows(scanner)):
+                if fallback:
+                    break
+                yield from self._quoted_call()
+            elif not fallback and (yield from self._ends_call(closed=False)):
+                scanner.at = at
+                return at, inner_keys
+            scanner.at = max(scanner.at, at + len(found))
+        if not fallback:
+            raise Unreadable
+        end, scanner.at = fallback
+        return end, inner_keys
+
+    def _ends_call(self, closed: bool) -> Reading[bool]:
+        """Pass the call's closing tags. Do the reply's end or the next call come after them?"""
+        scanner, outline, start = self._scanner, self._outline, self._scanner.at
+        yield from outline.after_arguments.take(scanner)
+        while outline.end and (yield from outline.end.take(scanner)):
+            pass
+        if not closed and scanner.at == start:
+            return False
+        return (yield from outline.next_call()) or (yield from self._finished())
+
+    def _quoted_call(self) -> Reading[None]:
+        """Pass a call that a value quotes, so that its tags end nothing."""
+        scanner, outline, start = self._scanner, self._outline, self._scanner.at
+        if not outline.before_name:
+            yield from outline.start.take(scanner)
+        if (yield from outline.head()) and (
+            (yield from self._key_follows()) or (yield from outline.closer.follows(scanner))
+        ):
+            found = yield from scanner.seek(Needles((outline.closer.first,)))
+            scanner.at += len(found)
+        else:
+            scanner.at = start
+
+    def _children(self, schema: Schema, depth: int) -> Reading[list[tuple[str, Any]]]:
+        """Tags within tags. They have a prefix of their own, which no value spells."""
+        if depth > DEEPEST:
+            raise Unreadable
+        pairs: list[tuple[str, Any]] = []
+        while key := (yield from self._key()):
+            is_item = depth and key.name == self._tags.item and key.name not in schema.keys
+            inner = schema.item(len(pairs)) if is_item else schema.child(key.name)
+            pairs.append((key.name, (yield from self._nested(key, inner, depth))))
+        return pairs
+
+    def _nested(self, key: _Key, schema: Schema, depth: int) -> Reading[Any]:
+        scanner, allowed = self._scanner, schema.values
+        closer = self._tags.after_value.replace(KEY, key.name)
+        if pairs := (yield from self._children(schema, depth + 1)):
+            yield from scanner.space()
+            if not (yield from scanner.take(closer)):
+                raise Unreadable
+            if {name for name, _ in pairs} == {self._tags.item} and allowed.has_some("array"):
+                return ["" if value is ABSENT else value for _, value in pairs]
+            return self._object(pairs, schema)
+        if not (yield from scanner.seek(Needles((self._tags.before_key,)))):
+            raise Unreadable
+        text = scanner.text(key.end, scanner.at)
+        yield from scanner.take(closer)
+        if not text.strip() and allowed != ANYTHING and text not in allowed:
+            empties: tuple[Any, ...] = ([], {})
+            return next((empty for empty in empties if empty in allowed), typed(text, schema))
+        return typed(text, schema)
