@@ -18,6 +18,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from expertstream.generate.reply import Answer, Reasoning, reply_parser
+from expertstream.settings import Settings
 from expertstream.text import ChatTemplate
 from expertstream.text.chat_template import PromptText
 
@@ -76,6 +77,12 @@ class Answers:
                 if splice := max(found, key=lambda splice: splice.end, default=None):
                     yield splice
                     done = splice.end
+
+
+def answers_to_keep(settings: Settings) -> Answers | None:
+    """A restart forgets them, and prefixes on disk that hold their tokens would be of no use."""
+    wanted = settings.prefix_dir is None if settings.keep_answers is None else settings.keep_answers
+    return Answers() if wanted else None
 
 
 def _count(answers: Iterable[_Answer]) -> int:
