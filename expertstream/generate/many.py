@@ -92,7 +92,7 @@ def run_together(
 ) -> list[R]:
     """Make a request of each input, and run all to their ends. An error in one ends them all.
 
-    `progress` is for a single input.
+    `progress` hears of each in turn.
     """
     bell = Bell()
     requests = [make(given, bell.ring) for given in inputs]

@@ -1,0 +1,139 @@
+"""`expertstream batch`: answer every record of a data set."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from expertstream.cli import asking
+from expertstream.cli.opening import open_model
+from expertstream.cli.options import Knobs, ModelArgument, with_knobs
+from expertstream.cli.output import remark, tell
+from expertstream.cli.progress import JobBar, duration
+from expertstream.errors import InputError
+
+if TYPE_CHECKING:
+    from expertstream.batch.running import Tally, Work
+
+SOME_FAILED = 3  # the exit status; 1 is for a job that stopped, and 2 for a slip in the command
+
+
+def _flag(*names: str, **more: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Tables and plain records", **more)
+
+
+@with_knobs
+def batch(
+    knobs: Knobs,
+    source: ModelArgument,
+    records: Annotated[
+        Path,
+        typer.Argument(
+            metavar="INPUT",
+            help="A CSV or JSON Lines file, with --template; or requests in OpenAI's batch format.",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="A .csv, .tsv or .jsonl file.")
+    ],
+    retry_failed: Annotated[
+        bool,
+        typer.Option(
+            "--retry-failed", help="Do the failed records again, as they now are in INPUT."
+        ),
+    ] = False,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The input's, if it is not UTF-8.")
+    ] = None,
+    template: Annotated[
+        str | None, _flag(metavar="TEXT", help="Each record's prompt, as in 'Label this: {text}'.")
+    ] = None,
+    raw: Annotated[
+        bool, _flag("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    delimiter: Annotated[
+        str | None,
+        _flag(metavar="CHARACTER", help="The input's, if it is not one of , ; | or tab."),
+    ] = None,
+    answer_column: Annotated[
+        str | None, _flag(metavar="NAME", help="Where the answers go.  [default: answer]")
+    ] = None,
+    bom: Annotated[
+        bool, _flag("--bom", help="Mark a table as UTF-8, which Excel needs to show accents.")
+    ] = False,
+    system: asking.System = None,
+    reasoning_effort: asking.ReasoningEffort = None,
+    thinking: asking.Thinking = None,
+    template_argument: asking.TemplateArguments = None,
+    max_tokens: asking.MaxTokens = None,
+    temperature: asking.Temperature = None,
+    top_k: asking.TopK = None,
+    top_p: asking.TopP = None,
+    min_p: asking.MinP = None,
+    repeat_penalty: asking.RepeatPenalty = None,
+    seed: asking.Seed = None,
+    stop: asking.Stop = None,
+) -> None:
+    """Answer every record of a data set. Run again, it resumes."""
+    from expertstream.batch.records import Source
+    from expertstream.batch.results import Results, check_output
+    from expertstream.batch.running import run
+    from expertstream.batch.templated import Form, Templated
+
+    options = asking.given(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repeat_penalty=repeat_penalty,
+        seed=seed,
+        stop=stop,
+    )
+    chat = asking.template_options(system, reasoning_effort, thinking, template_argument)
+    if raw and chat:
+        raise InputError("--raw uses no chat template, so it takes no system prompt or thinking")
+    check_output(output)
+    work: Work
+    if template is not None:
+        form = Form(template, raw, delimiter, answer_column, bom)
+        work = Templated(Source(records, encoding), output, form, options | chat)
+    else:
+        from expertstream.batch.requests import Requests
+
+        work = Requests(Source(records, encoding), output, options | chat)
+        if raw or delimiter or answer_column or bom:
+            raise InputError("--raw, --delimiter, --answer-column and --bom go with --template")
+
+    def watch(tally: "Tally") -> None:
+        bar.update(tally.outcomes.total(), tally.tokens)
+
+    try:
+        with (
+            open_model(source, knobs) as model,
+            closing(Results(output)) as results,
+            JobBar(work.total, "records") as bar,
+        ):
+            tally = run(model, work, results, retry_failed, watch)
+    except KeyboardInterrupt:
+        tell("stopped; run the same command again to resume")
+        raise
+    _sum_up(tally, output)
+
+
+def _sum_up(tally: "Tally", output: Path) -> None:
+    total, seconds = tally.outcomes.total(), time.monotonic() - tally.started
+    earlier = f", {tally.resumed:,} of them from before" if tally.resumed else ""
+    speed = f", {tally.tokens / seconds:,.1f} tok/s" if tally.tokens else ""
+    remark(f"{output} has all {total:,} records{earlier}; this took {duration(seconds)}{speed}")
+    if cut := tally.outcomes["cut"]:
+        remark(f"{cut:,} of the answers stopped at the token limit")
+    if failed := tally.outcomes["failed"]:
+        example = f"\n{tally.first_failure}" if tally.first_failure else ""
+        tell(
+            f"error: {failed:,} of the records failed, and each one's row says why. "
+            f"Mend them, and add --retry-failed.{example}"
+        )
+        raise typer.Exit(SOME_FAILED)
