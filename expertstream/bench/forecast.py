@@ -2,18 +2,21 @@
 
 import bisect
 import contextlib
+import functools
 import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from expertstream.bench.probes import PROBE_BYTES, KernelProbe, disk_bandwidth
 from expertstream.checkpoint import Checkpoint, ModelFile, open_headers, tower_files
 from expertstream.errors import BudgetError, CheckpointError, SettingsError
+from expertstream.kernels.attention import PAGE
 from expertstream.runtime import host
-from expertstream.runtime.engine import Engine
+from expertstream.runtime.engine import KV_SHARE, Engine
 from expertstream.runtime.plan import LEAST_CONTEXT, Machine, Needs, Plan, layout_within, make_plan
 from expertstream.settings import Settings
 from expertstream.store.arena import arena_bytes
@@ -37,6 +40,25 @@ class Speed:
     disk_bytes_s: float | None
 
 
+class Workload(NamedTuple):
+    """A data set, by its average record."""
+
+    sequences: int
+    prompt_tokens: int
+    answer_tokens: int
+
+
+@dataclass(frozen=True)
+class JobTime:
+    sequences: int
+    prompt_tokens: int
+    answer_tokens: int
+    together: int  # sequences in a pass
+    prefill_tok_s: float
+    decode_tok_s: float
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Forecast:
     model: str
@@ -53,9 +75,10 @@ class Forecast:
     smallest_budget_bytes: int
     smallest_budget_context: int
     speed: Speed
+    job: JobTime | None
 
 
-def forecast(source: str, settings: Settings) -> Forecast:
+def forecast(source: str, settings: Settings, work: Workload | None = None) -> Forecast:
     """No weight is downloaded or loaded."""
     settings = replace(settings, trace=None)
     with open_headers(source) as checkpoint:
@@ -77,6 +100,7 @@ def forecast(source: str, settings: Settings) -> Forecast:
                 "mapped": plan.mapped_bytes if plan.layout else needs.tower_bytes,
             }
             in_use = plan.held_bytes + needs.cache_bytes(min(CONTEXT_IN_USE, plan.context), 1)
+            costs = _Costs(engine, needs, plan)
             return Forecast(
                 checkpoint.name,
                 checkpoint.architecture,
@@ -92,7 +116,8 @@ def forecast(source: str, settings: Settings) -> Forecast:
                 plan.batch,
                 smallest,
                 shortest,
-                _speed(engine, needs, plan, _store_beside(in_use, plan, needs, settings)),
+                _speed(costs, plan, _store_beside(in_use, plan, needs, settings)),
+                work and _job_time(costs, engine, needs, plan, work),
             )
 
 
@@ -119,60 +144,112 @@ def smallest_budget(needs: Needs, settings: Settings, machine: Machine) -> int:
     return (bisect.bisect_left(range(1 << 20), True, lo=1, key=works) + 1) * BUDGET_STEP
 
 
-def assumed_hit_rate(cached_share: float, experts: int, top_k: int) -> float:
+def assumed_hit_rate(cached_share: float, experts: int, top_k: float) -> float:
     """A curve through routing traces of four real models: sparser ones route more unevenly."""
     return 1 - (1 - min(1, cached_share)) ** min(8, (experts / top_k) ** 0.65)
 
 
-def _speed(engine: Engine, needs: Needs, plan: Plan, layout: Layout | None) -> Speed:
-    source, head = engine.decoder.source, engine.decoder.output
-    dense = Counter(source.weights.matrix_weights)
-    dense[head.type] -= head.rows * head.columns  # a prompt needs the logits of one token only
-    expert: Counter[str] = Counter()  # one from every layer
-    for tower in (tower for layer in needs.layers.values() for tower in layer.towers):
-        expert[tower.type] += tower.rows * tower.columns
-    heads = source.settings.count_of_layer("attention.head_count", source.layers[-1], least=0)
-    kept = engine.layout.paged + engine.layout.windowed
-    seen = [(e, min(CONTEXT_IN_USE, e.window or CONTEXT_IN_USE)) for e in kept]
-    cached = sum(entries.heads * entries.size * positions for entries, positions in seen)
-    attended = sum(heads * entries.size * positions for entries, positions in seen)
+class _Costs:
+    """What each part of a pass takes on this machine, in seconds."""
 
-    probe = KernelProbe(engine.runner.processor, min(PROBE_BYTES, plan.budget))
-
-    def seconds(weights: Counter[str], tokens: int) -> float:
-        whole = sum(weights.values())
-        common = {type: count for type, count in weights.items() if count > whole / 200}
-        timed = sum(
-            count * probe.seconds_per_weight(type, tokens) for type, count in common.items()
+    def __init__(self, engine: Engine, needs: Needs, plan: Plan) -> None:
+        source, head = engine.decoder.source, engine.decoder.output
+        self.head = Counter({head.type: head.rows * head.columns})
+        self.dense = Counter(source.weights.matrix_weights) - self.head
+        self.routed: Counter[str] = Counter()  # for one token
+        for tower in (tower for layer in needs.layers.values() for tower in layer.towers):
+            self.routed[tower.type] += tower.rows * tower.columns * needs.top_k
+        self._heads = source.settings.count_of_layer(
+            "attention.head_count", source.layers[-1], least=0
         )
-        return SMALL_OPERATIONS * timed * whole / max(1, sum(common.values()))
+        self._kept, self._needs = engine.layout.paged + engine.layout.windowed, needs
+        probe = KernelProbe(engine.runner.processor, min(PROBE_BYTES, plan.budget))
+        self._per_weight = functools.cache(probe.seconds_per_weight)
+        self.memory, self.disk = probe.memory_bandwidth(), 0.0  # bytes a second
+        if plan.layout:
+            settings = engine.runner.settings
+            with _file_to_probe(engine.checkpoint, needs, settings) as file:
+                self.disk = disk_bandwidth(file, min(map(min, needs.slice_bytes)), settings.io)
 
-    memory, batch = probe.memory_bandwidth(), min(plan.batch, PROMPT_TOKENS)
-    per_product = 1.5 * probe.seconds_per_weight("F16", 48) / 48  # attention's rows are short
-    routed = Counter({type: count * needs.top_k for type, count in expert.items()})
-    decode = seconds(Counter(source.weights.matrix_weights) + routed, 1)
-    decode += 2 * cached / memory + attended * per_product
+    def products(self, weights: Counter[str], rows: int) -> float:
+        """For each of so many rows that are multiplied together."""
+        whole, rows = sum(weights.values()), min(rows, 128)
+        common = {type: count for type, count in weights.items() if count > whole / 200}
+        timed = sum(count * self._per_weight(type, rows) for type, count in common.items())
+        return SMALL_OPERATIONS * timed * whole / max(1, sum(common.values())) / rows
 
-    touched = needs.experts * (1 - (1 - needs.top_k / needs.experts) ** batch)
-    per_expert = min(128, max(1, round(batch * needs.top_k / touched)))
-    prompt_experts = seconds(routed, per_expert) / per_expert
-    prompt_rest = seconds(+dense, min(batch, 128)) / min(batch, 128) + attended / 2 * per_product
-    if not layout:
-        return Speed(1 / (prompt_rest + prompt_experts), 1 / decode, None, memory, None)
+    def touched(self, rows: int) -> float:
+        """How many of a layer's experts a pass uses."""
+        return self._needs.experts * (1 - (1 - self._needs.top_k / self._needs.experts) ** rows)
 
-    with _file_to_probe(engine.checkpoint, needs, engine.runner.settings) as file:
-        disk = disk_bandwidth(file, min(map(min, needs.slice_bytes)), engine.runner.settings.io)
-    hit_rate = assumed_hit_rate(
-        layout.resident_bytes / needs.tower_bytes, needs.experts, needs.top_k
-    )
-    read_all = needs.tower_bytes / disk
-    decode += len(needs.layers) * SECONDS_PER_STREAMED_LAYER
-    reading = read_all * needs.top_k / needs.experts * (1 - hit_rate)
-    decode = max(decode, reading) + NOT_HIDDEN * min(decode, reading)
-    prompt_reading = read_all * touched / needs.experts / batch
-    prompt = prompt_rest + max(prompt_experts, prompt_reading)
-    prompt += NOT_HIDDEN * min(prompt_experts, prompt_reading)
-    return Speed(1 / prompt, 1 / decode, hit_rate, memory, disk)
+    def experts(self, rows: int) -> float:
+        """For each row."""
+        return self.products(
+            self.routed, max(1, round(rows * self._needs.top_k / self.touched(rows)))
+        )
+
+    def attention(self, context: int, prompt: bool) -> float:
+        """For one row. A prompt's rows see half of it on average, and share their reads."""
+        seen = [(e, min(context, e.window or context) / e.step) for e in self._kept]
+        cached = sum(entries.heads * entries.size * positions for entries, positions in seen)
+        attended = sum(self._heads * entries.size * positions for entries, positions in seen)
+        computing = attended * 1.5 * self._per_weight("F16", 48) / 48  # its rows are short
+        return computing / 2 if prompt else computing + 2 * cached / self.memory
+
+    def reading(self, rows: int, hit_rate: float) -> float:
+        """For each row."""
+        share = self.touched(rows) / self._needs.experts * (1 - hit_rate)
+        return self._needs.tower_bytes * share / self.disk / rows
+
+    def prefill(self, rows: int, context: int) -> float:
+        """For each row of a pass. Only the experts' computing overlaps their reading."""
+        reading = self.reading(rows, 0) if self.disk else 0
+        rest = self.products(self.dense, rows) + self.attention(context, prompt=True)
+        return rest + _overlapped(self.experts(rows), reading)
+
+    def decode(self, rows: int, context: int, hit_rate: float | None) -> float:
+        """For each row of a pass."""
+        computing = self.products(self.dense + self.head, rows) + self.experts(rows)
+        computing += self.attention(context, prompt=False)
+        if hit_rate is None:
+            return computing
+        computing += len(self._needs.layers) * SECONDS_PER_STREAMED_LAYER / rows
+        return _overlapped(computing, self.reading(rows, hit_rate))
+
+    def hit_rate(self, layout: Layout | None, rows: int) -> float | None:
+        share = layout.resident_bytes / self._needs.tower_bytes if layout else None
+        return share and assumed_hit_rate(share, self._needs.experts, self.touched(rows))
+
+
+def _overlapped(computing: float, reading: float) -> float:
+    return max(computing, reading) + NOT_HIDDEN * min(computing, reading)
+
+
+def _speed(costs: _Costs, plan: Plan, layout: Layout | None) -> Speed:
+    hit_rate = costs.hit_rate(layout, 1)
+    prefill = costs.prefill(min(plan.batch, PROMPT_TOKENS), CONTEXT_IN_USE)
+    decode = costs.decode(1, CONTEXT_IN_USE, hit_rate)
+    return Speed(1 / prefill, 1 / decode, hit_rate, costs.memory, costs.disk or None)
+
+
+def _job_time(costs: _Costs, engine: Engine, needs: Needs, plan: Plan, work: Workload) -> JobTime:
+    """As many run together as the scheduler would admit."""
+    sequences, prompt, answer = work
+    if prompt + answer > plan.context:
+        raise SettingsError(
+            f"a prompt and its answer, {prompt + answer} tokens, do not fit the context of "
+            f"{plan.context}. Give fewer tokens, or a larger --context or --memory"
+        )
+    each = engine.layout.bytes_for(prompt + answer + PAGE)
+    room = plan.shared_bytes - plan.held_bytes - plan.least_store_bytes
+    joining = int(KV_SHARE[plan.path] * max(0, room - each) // max(1, each))
+    together = min(sequences, engine.parallel, 1 + joining)
+    layout = _store_beside(plan.held_bytes + together * each, plan, needs, engine.runner.settings)
+    prefill = costs.prefill(min(plan.batch, together * prompt), prompt)
+    decode = costs.decode(together, prompt + answer // 2, costs.hit_rate(layout, together))
+    # An answer's first token comes from its prompt's pass.
+    seconds = prompt * prefill + costs.products(costs.head, together) + (answer - 1) * decode
+    return JobTime(*work, together, 1 / prefill, 1 / decode, sequences * seconds)
 
 
 @contextlib.contextmanager

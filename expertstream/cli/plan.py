@@ -2,29 +2,49 @@
 
 import shlex
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+
+from expertstream.cli.figures import PATHS
 from expertstream.cli.options import JsonFlag, Knobs, ModelArgument, with_knobs
 from expertstream.cli.output import write_json, write_line, write_table
+from expertstream.cli.progress import duration
 from expertstream.settings import format_size, resolve, variable
 
 if TYPE_CHECKING:
-    from expertstream.bench.forecast import Forecast
+    from expertstream.bench.forecast import Forecast, JobTime
 
 _ROOM_TO_SERVE = 128 << 20  # so that a grouped plan still fits beside the server's libraries
 
 
-@with_knobs
-def plan(knobs: Knobs, source: ModelArgument, as_json: JsonFlag = False) -> None:
-    """Show the memory plan and the expected speed. A hub model is not downloaded."""
-    from expertstream.bench.forecast import forecast
+def _count(help: str) -> Any:
+    return typer.Option(min=1, max=10**12, metavar="N", help=help)
 
-    result = forecast(source, resolve(**knobs))
+
+@with_knobs
+def plan(
+    knobs: Knobs,
+    source: ModelArgument,
+    sequences: Annotated[
+        int | None, _count("Also say how long `expertstream batch` takes for so many records.")
+    ] = None,
+    prefill: Annotated[int, _count("With --sequences: the tokens in a record's prompt.")] = 128,
+    decode: Annotated[int, _count("With --sequences: the tokens in its answer.")] = 32,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the memory plan and the expected speed. A hub model is not downloaded."""
+    from expertstream.bench.forecast import Workload, forecast
+
+    work = Workload(sequences, prefill, decode) if sequences else None
+    result = forecast(source, resolve(**knobs), work)
     lines = _lines_to_paste(result, source, knobs)
     if as_json:
         write_json({**asdict(result), "lines": lines})
         return
     _show(result)
+    if result.job:
+        _show_job(result.job)
     write_line("\nTo run it so:\n")
     for line in lines:
         write_line(line)
@@ -43,7 +63,7 @@ def _show(result: "Forecast") -> None:
     towers, speed = result.tower_bytes, result.speed
     write_line(
         f"{result.model} ({result.architecture}) has {format_size(towers)} of experts. "
-        f"In a budget of {format_size(result.budget_bytes)} it runs {result.path}.\n"
+        f"In a budget of {format_size(result.budget_bytes)} it runs {PATHS[result.path]}.\n"
     )
     labels = {
         "process": "interpreter and tokenizer",
@@ -79,4 +99,17 @@ def _show(result: "Forecast") -> None:
         rows.append(("disk", f"{speed.disk_bytes_s / 1e9:.1f} GB/s, measured"))
         rate = f"{speed.assumed_hit_rate:.0%}, assumed; `expertstream trace` measures it"
         rows.append(("hit rate", rate))
+    write_table(None, rows)
+
+
+def _show_job(job: "JobTime") -> None:
+    write_line(
+        f"\nA batch of {job.sequences:,} records, each with {job.prompt_tokens:,} tokens of prompt "
+        f"and {job.answer_tokens:,} of answer, takes about {duration(job.seconds)}.\n"
+    )
+    rows = [
+        ("together", f"{job.together} records in a pass"),
+        ("prompts", f"about {job.prefill_tok_s:.0f} tok/s in all"),
+        ("answers", f"about {job.decode_tok_s:.1f} tok/s in all"),
+    ]
     write_table(None, rows)

@@ -26,10 +26,28 @@ def test_the_plan_is_the_one_that_load_makes(cli, tiny_gguf):
         expertstream.load(tiny_gguf, memory=smallest - (64 << 20), context=300)
 
 
+def test_a_jobs_time_follows_its_records_and_how_many_share_a_pass(cli, tiny_gguf, monkeypatch):
+    monkeypatch.setattr(probes.KernelProbe, "seconds_per_weight", lambda *_: 1e-10)
+    monkeypatch.setattr(forecast, "disk_bandwidth", lambda *_: 1e9)
+
+    def job(*flags):
+        return json.loads(cli("plan", tiny_gguf, "--slots", 40, "--json", *flags).out)["job"]
+
+    some, more = job("--sequences", 1000), job("--sequences", 3000)
+    alone = job("--sequences", 1000, "--parallel", 1)
+    assert (some["together"], alone["together"]) == (128, 1)
+    assert more["seconds"] == pytest.approx(3 * some["seconds"], rel=0.01)
+    assert alone["seconds"] > 10 * some["seconds"]
+    assert "A batch of 5 records" in cli("plan", tiny_gguf, "--sequences", 5).out
+    assert (
+        "do not fit the context" in cli("plan", tiny_gguf, "--sequences", 5, "--decode", 4000).err
+    )
+
+
 def test_it_ends_with_lines_to_paste(cli, tiny_gguf, tmp_path):
     path = shutil.copy(tiny_gguf, tmp_path / "my model.gguf")
     out = cli("plan", path, "--memory", "20G").out
-    assert "it runs grouped" in out
+    assert "it runs all in memory" in out
     assert out.splitlines()[-2:] == [
         "export VT_MOE_EXPERT_STREAM_MEMORY=20G",
         f"expertstream chat '{path}'",
@@ -37,7 +55,6 @@ def test_it_ends_with_lines_to_paste(cli, tiny_gguf, tmp_path):
 
 
 def test_a_hub_model_is_planned_from_its_headers(cli, hub, tmp_path):  # noqa: F811
-    hub.repo.mkdir()
     path = tiny.write_gguf(hub.repo / "m-Q4_K_M.gguf", "qwen3moe", *tiny.qwen3moe(experts=128))
     plan = json.loads(cli("plan", "org/repo:Q4_K_M", "--stream", "on", "--json").out)
     assert plan["slots"] == 3 * 3 * 128
