@@ -16,6 +16,7 @@ class State(Protocol):
     """What one sequence remembers. `SequenceState` says what each of these does."""
 
     marks: set[int]
+    anchor: int
 
     @property
     def tokens(self) -> list[int]: ...
