@@ -113,8 +113,8 @@ class DiskPrefixes:
     def _page_parts(self, page: Page, positions: int) -> list[np.ndarray]:
         if positions == PAGE:
             return [page.block.bytes]
-        layers = (entries.within(page.block.bytes) for entries in self._layout.paged)
-        return [head[:positions] for layer in layers for head in layer]
+        paged, data = self._layout.paged, page.block.bytes
+        return [head[: positions // e.step] for e in paged for head in e.within(data)]
 
     def _state_parts(self, snapshot: Snapshot) -> list[np.ndarray]:
         slot, parts = snapshot.slot, []
