@@ -1,0 +1,212 @@
+"""Every parser that reads outside input, as a function of bytes, for scripts/fuzz_parsers.py.
+
+A target takes a scratch folder, and returns some sound inputs and a check. The check may raise
+ExpertStreamError, which is a refusal. Anything else that it raises is a fault.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from expertstream_native.objects import ObjectCache
+from safetensors.numpy import save
+
+from expertstream import settings
+from expertstream.bench.tokens import read_token_ids
+from expertstream.checkpoint import find_towers, open_checkpoint, open_headers
+from expertstream.errors import ExpertStreamError
+from expertstream.routing import profile
+from expertstream.routing.analysis import describe, doubts
+from expertstream.routing.reading import parse_trace
+from expertstream.routing.replay import Replayer
+from expertstream.routing.simulation import in_experts, sweep
+from expertstream.state.files import Entry, Folder
+from tests.routing import samples
+
+STORED = Path(__file__).parents[1] / "stored" / "version1"
+TARGETS = {}
+
+
+def target(function):
+    TARGETS[function.__name__] = function
+    return function
+
+
+def text_of(data):
+    """As Python gets it from a command line or the environment."""
+    return data.decode(errors="surrogateescape")
+
+
+# Model files
+
+GGUF, SHARD = "model.gguf", "shard.safetensors"
+CONFIG, INDEX = "config.json", "model.safetensors.index.json"
+
+
+def _write_models(folder):
+    tower, roles = np.ones((2, 2, 2), np.float16), ("gate", "up", "down")
+    writer = gguf.GGUFWriter(folder / GGUF, "test")
+    writer.add_block_count(1)
+    writer.add_expert_count(2)
+    writer.add_token_list(["a", "bc"])
+    writer.add_token_scores([0.5, 1.5])
+    for role in roles:
+        writer.add_tensor(f"blk.0.ffn_{role}_exps.weight", tower)
+        writer.add_tensor(f"blk.0.ffn_{role}_exps.bias", tower[0])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    tensors = {
+        f"model.layers.0.mlp.experts.{expert}.{role}_proj.weight": tower[expert]
+        for role in roles
+        for expert in range(2)
+    }
+    config = {"model_type": "test", "num_experts": 2, "hidden_size": 2, "num_hidden_layers": 1}
+    config |= {"num_experts_per_tok": 1, "hidden_act": "silu", "text_config": {"hidden_size": 2}}
+    (folder / SHARD).write_bytes(save(tensors))
+    (folder / CONFIG).write_text(json.dumps(config))
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, SHARD)}))
+
+
+def _model_file(folder, name):
+    """What opens must have its experts inside its files."""
+
+    def check(data):
+        (folder / name).write_bytes(data)
+        for opener in (open_headers, open_checkpoint):
+            with opener(folder / (GGUF if name == GGUF else INDEX)) as checkpoint:
+                dict(checkpoint.metadata)
+                assert checkpoint.identity
+                towers = [t for layer in find_towers(checkpoint).values() for t in layer.towers]
+            for tower in [] if checkpoint.problems else towers:
+                assert all(0 < at <= file.size - tower.slice_bytes for file, at in tower.places)
+
+    _write_models(folder)
+    return [(folder / name).read_bytes()], check
+
+
+@target
+def gguf_header(folder):
+    return _model_file(folder, GGUF)
+
+
+@target
+def safetensors_header(folder):
+    return _model_file(folder, SHARD)
+
+
+@target
+def config(folder):
+    return _model_file(folder, CONFIG)
+
+
+@target
+def shard_index(folder):
+    return _model_file(folder, INDEX)
+
+
+# Routing
+
+
+def _check_trace(data):
+    """What opens can be described and replayed."""
+    trace = parse_trace(data, "fuzzed")
+    describe(trace)
+    doubts(trace, "all")
+    (result,) = sweep(trace, [in_experts(trace, 5)], ["nextuse"])
+    assert result.hits + result.misses == len(trace.distinct()[0])
+    if trace.run.layout and trace.run.policy.name == "nextuse":  # each policy is compiled apart
+        Replayer(trace).as_recorded()
+
+
+@target
+def trace(folder):
+    own = samples.write_own(folder / "own", samples.routing(4, layers=2), prompt=2)
+    return [own.read_bytes(), (STORED / "routing.trace").read_bytes()], _check_trace
+
+
+@target
+def public_traces(folder):
+    routed = samples.routing(4, layers=2)
+    texts = samples.csv_text(routed, prompt=2), samples.jsonl_text(routed)
+    return [text.encode() for text in texts], _check_trace
+
+
+@target
+def profiles(folder):
+    def check(data):
+        with contextlib.suppress(ValueError, AttributeError, KeyError, TypeError, RecursionError):
+            content = json.loads(data)  # get past the checksum, to the checks behind it
+            content.pop("sha256")
+            data = json.dumps(content | {"sha256": profile._digest(content)}).encode()
+        read = profile.parse_profile(data, Path("fuzzed"))
+        uses = np.ones(read.rates.shape, np.int64)
+        assert np.isfinite(read.updated(uses, uses.sum(axis=1)).rates).all()
+
+    profile.write_profile(folder / "p", profile.Profile("toy", "abc", 9.0, np.full((2, 2), 0.5)))
+    return [(folder / "p").read_bytes(), (STORED / "model.profile").read_bytes()], check
+
+
+# Caches, which must give what was written or nothing
+
+
+@target
+def prefix_files(folder):
+    files, entry = Folder(folder, 1 << 20), Entry("page", "0" * 32, [3, 1, 4])
+    values = np.arange(48, dtype=np.uint8)
+    files.write(entry, [values], lambda: True)
+
+    def check(data):
+        (files.path / entry.name).write_bytes(data)
+        assert files.entry(entry.name) in (entry, None)
+        (files.path / entry.name).write_bytes(data)
+        read = np.zeros_like(values)
+        assert files.read(entry, [read]) == (data == sound)
+        assert (files.path / entry.name).exists() == (data == sound)
+
+    return [sound := (files.path / entry.name).read_bytes()], check
+
+
+@target
+def kernel_cache(folder):
+    cache = ObjectCache(folder)
+    cache.put("name", "key", b"machine code")
+    (path,) = folder.glob("*.o")
+
+    def check(data):
+        path.write_bytes(data)
+        assert cache.get("name", "key") == (b"machine code" if data == sound else None)
+
+    return [sound := path.read_bytes()], check
+
+
+# What people type
+
+
+@target
+def knobs(folder):
+    """Every knob is given the text. What it accepts can be shown."""
+
+    def check(data):
+        with contextlib.suppress(ExpertStreamError):
+            assert settings.format_size(settings.parse_size(text_of(data)))
+        for name, knob in settings.KNOBS.items():
+            with contextlib.suppress(ExpertStreamError):
+                knob.show(getattr(settings.resolve(defaults, **{name: text_of(data)}), name))
+
+    defaults = settings.Settings()
+    return b"1.5GiB,512 m,4096,32k,auto,off,0.985,1e3,~/a,direct".split(b","), check
+
+
+@target
+def token_files(folder):
+    def check(data):
+        (folder / "tokens").write_bytes(data)
+        ids = read_token_ids(folder / "tokens")
+        assert ids == [int(word) for word in data.decode("utf-8-sig").split()]
+        np.array(ids, np.int64)
+
+    return [b"1 22 333\n4\t5\r\n", b"\xef\xbb\xbf7 8"], check
