@@ -1,4 +1,4 @@
-"""Every error that bad input, a bad disk or a small budget can cause."""
+"""Every error that bad input, a bad disk, a small budget or a limit of the host can cause."""
 
 
 class ExpertStreamError(Exception):
@@ -22,7 +22,11 @@ class BudgetError(ExpertStreamError):
 
 
 class ReadError(ExpertStreamError):
-    """The disk failed a read for good, or the file changed under us."""
+    """The disk failed a read for good or never ended it, or the file changed under us."""
+
+
+class HostError(ExpertStreamError):
+    """The system refused a thread, a process or a file descriptor."""
 
 
 class InputError(ExpertStreamError):

@@ -12,6 +12,8 @@ import subprocess
 import sys
 from subprocess import DEVNULL, PIPE
 
+from expertstream.platform.interpreter import python_command
+
 IDLE_SECONDS = 5  # after which the child leaves by itself
 
 _child: subprocess.Popen[bytes] | None = None
@@ -21,7 +23,9 @@ _parent = 0
 def start(code: str, pipe: int = DEVNULL) -> subprocess.Popen[bytes]:
     """A child that runs this code, and finds the modules that we do."""
     program = f"import sys; sys.path[:] = sys.argv[1:]; {code}"
-    command = [sys.executable, "-I", "-c", program, *map(str, sys.path)]
+    if not (python := python_command()):
+        raise FileNotFoundError("there is no Python to start")
+    command = [python, "-I", "-c", program, *map(str, sys.path)]
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=DEVNULL)
 
 

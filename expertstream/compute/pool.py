@@ -20,8 +20,10 @@ from expertstream.compute.intrinsics import (
     pause,
 )
 from expertstream.compute.jit import I64x1, inline, invoke, kernel
+from expertstream.errors import HostError
 from expertstream.platform.interrupts import uninterrupted
 from expertstream.platform.libc import libc_address
+from expertstream.platform.threads import start_thread
 from expertstream.platform.wakeup import Wakeup
 
 # Words of the board. Each group has cache lines of its own.
@@ -116,11 +118,12 @@ class ThreadPool:
             started: list[threading.Thread] = []
             self._stop = weakref.finalize(self, _stop, self.workers, started, os.getpid())
             self._stop.atexit = False
-            for n in range(1, threads):
-                name = f"expertstream-compute-{n}"
-                thread = threading.Thread(target=work, args=(n,), name=name, daemon=True)
-                thread.start()
-                started.append(thread)
+            try:
+                for n in range(1, threads):
+                    started.append(start_thread(f"compute-{n}", work, n))
+            except HostError:
+                self._stop()
+                raise
 
     def spin(self, patiently: bool) -> None:
         """Spinning saves a wake-up, but takes cores from the disk's driver and a host's threads."""

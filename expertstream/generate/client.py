@@ -7,13 +7,16 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from expertstream.errors import InputError
+from expertstream.errors import InputError, ReadError
 from expertstream.generate.request import Request, Tie
 from expertstream.generate.scheduler import Message, Scheduler
+from expertstream.generate.watchdog import Watchdog
 from expertstream.platform.interrupts import uninterrupted
+from expertstream.platform.threads import PREFIX, start_thread
 from expertstream.runtime.backend import Backend
 from expertstream.runtime.runner import CLOSED, FORKED
 
@@ -45,18 +48,29 @@ class Client:
     def __init__(self, backend: Backend) -> None:
         scheduler, self._process = Scheduler(backend), os.getpid()
         self._inbox, self._reporting = scheduler.inbox, set[int]()
-        self._thread = threading.Thread(
-            target=scheduler.loop, name="expertstream-passes", daemon=True
-        )
-        with uninterrupted():
-            self._thread.start()
-            self._stop = weakref.finalize(self, _stop, self._inbox, self._thread, self._process)
+        self._scheduler, self._watchdog = scheduler, Watchdog(scheduler, backend.runner)
+        with uninterrupted(), ExitStack() as on_failure:
+            on_failure.callback(backend.runner.close)
+            passes = start_thread("passes", scheduler.loop)
+            on_failure.callback(passes.join)
+            on_failure.callback(self._inbox.put, None)
+            # The one to wait for: it ends after the scheduler's, or without it if that is stuck.
+            self._thread = start_thread("watchdog", self._watchdog.watch, passes)
+            self._parts = self._inbox, self._watchdog, self._thread, self._process
+            self._stop = weakref.finalize(self, _stop, *self._parts)
+            on_failure.pop_all()
 
     def check_open(self) -> None:
         if os.getpid() != self._process:
             raise InputError(FORKED)
         if not (self._stop.alive and self._thread.is_alive()):
             raise InputError(CLOSED)
+
+    def check_working(self) -> None:
+        """Raise what a request would now fail with, as far as that is known. It never waits."""
+        self.check_open()
+        if trouble := self._watchdog.stuck or self._scheduler.trouble:
+            raise ReadError(trouble)
 
     def _refuse_progress_function(self) -> None:
         if threading.get_ident() in self._reporting:
@@ -72,6 +86,8 @@ class Client:
         for request in requests:
             request.thread = threading.get_ident()
         self._inbox.put(requests)
+        if self._watchdog.over:  # just now, so it may have missed these
+            raise InputError(CLOSED)
 
     def tie(self, request: Request, owner: object) -> None:
         """Cancel the request if its owner is forgotten."""
@@ -135,17 +151,20 @@ class Client:
         self.check_open()
         results: list[T] = []
         errors: list[BaseException] = []
-        bell = Bell()
+        bell, given_up = Bell(), None
 
         def errand() -> None:
             try:
-                results.append(function())
+                if not given_up:
+                    results.append(function())
             except BaseException as error:
                 errors.append(error)
             bell.ring()
 
         self._inbox.put(errand)
         while not (results or errors):
+            if given_up := self._watchdog.stuck:
+                raise ReadError(given_up)
             self.wait(bell)
         if errors:
             raise errors.pop()
@@ -155,17 +174,18 @@ class Client:
         self._refuse_progress_function()
         with uninterrupted():
             self._stop.detach()
-            _stop(self._inbox, self._thread, self._process)
+            _stop(*self._parts)
 
 
 def _may_wait(process: int) -> bool:
     """A forked child has none of our threads, and the collector may close things on one of them."""
-    return os.getpid() == process and not threading.current_thread().name.startswith(
-        "expertstream-"
-    )
+    return os.getpid() == process and not threading.current_thread().name.startswith(PREFIX)
 
 
-def _stop(inbox: SimpleQueue[Message], thread: threading.Thread, process: int) -> None:
+def _stop(
+    inbox: SimpleQueue[Message], watchdog: Watchdog, thread: threading.Thread, process: int
+) -> None:
+    watchdog.closing = True
     inbox.put(None)
     if _may_wait(process):
         thread.join()

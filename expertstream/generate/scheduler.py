@@ -27,10 +27,16 @@ class Scheduler:
         self.inbox: SimpleQueue[Message] = SimpleQueue()  # all that other threads may touch
         self._backend, self._admission, self._width = backend, Admission(backend), Width()
         self._requests = self._admission.requests
+        self.beats = 0  # shows the watchdog that this thread is not stuck
+        self.trouble: str | None = None  # why no request can be answered, as last seen
         self._errands: list[Callable[[], object]] = []
         self._stopping = False
         self._long: Turn | None = None  # a pass that has stopped between two blocks
         self._owed = 0.0  # seconds, by slow work to quick requests, which get equal time
+
+    @property
+    def requests(self) -> Collection[Request]:
+        return self._requests
 
     def loop(self) -> None:
         try:
@@ -39,6 +45,8 @@ class Scheduler:
                 self._receive(wait=not (asked or self._long or self._errands))
                 with self._backend.runner:
                     self._step()
+                if self.trouble:
+                    self.trouble = self._backend.runner.trouble()
         finally:
             self._shut_down()
 
@@ -49,6 +57,7 @@ class Scheduler:
             if (turn := self._schedule()) and self._run(turn):
                 self._finish(turn)
         except BaseException as error:
+            self.trouble = self._backend.runner.trouble()
             self._fail(turn, error)
 
     def _schedule(self) -> Turn | None:
@@ -146,10 +155,12 @@ class Scheduler:
             self._receive(wait=True)
 
     def _receive(self, wait: bool) -> None:
+        self.beats += 1
         while wait or not self.inbox.empty():
             try:
                 message = self.inbox.get(timeout=IDLE_SECONDS)
             except Empty:
+                self.trouble = self._backend.runner.trouble()
                 return
             if message is None:
                 self._stopping = True
@@ -164,11 +175,13 @@ class Scheduler:
             wait = False
 
     def _tidy(self) -> None:
-        if self._admission.tidy(self._paused) or not any(r.wanted for r in self._requests):
-            self._backend.tidy()
-        while self._errands:
-            self._errands.pop(0)()
-            self._receive(wait=False)
+        try:
+            if self._admission.tidy(self._paused) or not any(r.wanted for r in self._requests):
+                self._backend.tidy()
+        finally:  # someone is waiting for each
+            while self._errands:
+                self._errands.pop(0)()
+                self._receive(wait=False)
 
     def _shut_down(self) -> None:
         try:

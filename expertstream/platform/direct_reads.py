@@ -10,6 +10,8 @@ from typing import Generic, Protocol, TypeVar
 
 from expertstream.errors import ReadError
 
+WAIT_SECONDS = 0.25  # the longest that one wait for reads lasts
+
 
 class Aimed(Protocol):
     slot: int  # tells the reads in flight apart
@@ -49,6 +51,8 @@ class KernelDisk(Generic[Read]):
             *range(first, first + self.depth * size, size)
         )
         self._events = ctypes.create_string_buffer(self.depth * self._EVENT.size)
+        self._timespec = (ctypes.c_long * 2)(0, int(WAIT_SECONDS * 1e9))
+        self._limit = ctypes.addressof(self._timespec)
         self._in_flight: dict[int, Read] = {}
         self._refused: list[tuple[Read, int]] = []
 
@@ -71,7 +75,9 @@ class KernelDisk(Generic[Read]):
             refused, self._refused = self._refused, []
             return refused
         events = ctypes.addressof(self._events)
-        count = self._syscall(self._get_events, self._context, wait, self.depth, events, 0)
+        count = self._syscall(
+            self._get_events, self._context, wait, self.depth, events, self._limit
+        )
         if count < 0 and (code := ctypes.get_errno()) != errno.EINTR:
             raise ReadError(f"Cannot wait for reads: {os.strerror(code)}.")
         ended = (self._EVENT.unpack_from(self._events, 32 * n) for n in range(count))

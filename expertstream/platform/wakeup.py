@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from expertstream.errors import HostError
 from expertstream.platform.libc import libc_address
 
 
@@ -16,7 +17,10 @@ class Wakeup(NamedTuple):
 
     @classmethod
     def open(cls) -> "Wakeup":
-        return cls(*os.pipe(), libc_address("read"), libc_address("write"))
+        try:
+            return cls(*os.pipe(), libc_address("read"), libc_address("write"))
+        except OSError as error:
+            raise HostError(f"cannot open a pipe: {error.strerror}. Raise `ulimit -n`.") from None
 
     def wake(self, sleepers: int) -> None:
         os.write(self.wake_fd, bytes(sleepers))

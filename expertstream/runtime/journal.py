@@ -1,5 +1,7 @@
 """What a runtime writes down about its routing: the trace, and the profile."""
 
+import os
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from expertstream.routing.profile import (
     write_profile,
 )
 from expertstream.routing.trace_format import TraceWriter
-from expertstream.runtime.plan import Needs, Plan
+from expertstream.runtime.plan import LEAST_BATCH, LEAST_CONTEXT, Needs, Plan
 from expertstream.settings import Settings, variable
 from expertstream.store.layout import Layout
 from expertstream.store.policies import PolicyOptions
@@ -62,16 +64,16 @@ class Journal:
         self._jotted = np.zeros((len(needs.layers), 2 + _JOTTED_K), np.int32)
         self._jots = np.zeros(1, np.int64)
         self._decoded = 0  # rows: one per layer and token
-        self._before, self._fixed_bytes = (0, 0), 0
+        self._before, self._longest = (0, 0), LEAST_CONTEXT
         if path := settings.profile:
             identity = checkpoint.identity  # now, while the files are surely open
-            if path.exists():
+            if _exists(path):
                 self._profile = read_profile(path)
                 shape = self._counts.uses.shape
                 if self._profile.version == 1:
                     identity = version_1_identity(list(needs.layers.values()))
                 self._profile.require_match(path, self._name, shape, identity)
-            elif not path.parent.is_dir():
+            elif not os.path.isdir(path.parent):
                 raise ProfileError(f"cannot write the profile {path}: its folder does not exist")
 
     @property
@@ -80,8 +82,7 @@ class Journal:
 
     def open(self, plan: Plan, store: Store | None) -> bool:
         """Returns whether the path must call `listen`. A store counts for the profile by itself."""
-        self._store = store
-        self._fixed_bytes = plan.process_bytes + plan.dense_bytes + plan.held_bytes
+        self._store, self._plan = store, plan
         if store:
             self._counts = store.table.routing_counts
         if path := self._settings.trace:
@@ -111,6 +112,7 @@ class Journal:
                 self._summarise(self._writer)
             for segment in segments:
                 self._number(segment.request)
+                self._longest = max(self._longest, segment.position + segment.rows)
             if self._store:
                 self._before = self._store.waited_ns, self._store.table.counters.bytes
 
@@ -182,7 +184,7 @@ class Journal:
             raise InputError(
                 "a model that is not streamed learns a profile only if opened with profile=PATH"
             )
-        if path.exists():
+        if _exists(path):
             read_profile(path)  # never replace a file of another kind
         blank = Profile(self._name, "", 0.0, np.zeros(self._counts.uses.shape))
         learned = (self._profile or blank).updated(*self._counts)
@@ -200,15 +202,34 @@ class Journal:
             except InputError as error:
                 warn(str(error))
 
+    def _fixed_bytes(self) -> int:
+        """What a run like this one takes beside the slots, its longest request included."""
+        plan, needs = self._plan, self._needs
+        in_use = needs.cache_bytes(self._longest, LEAST_BATCH) + needs.scratch_bytes(LEAST_BATCH)
+        return plan.process_bytes + plan.dense_bytes + max(plan.held_bytes, in_use)
+
     def _summarise(self, writer: TraceWriter) -> None:
         busy_ns, waited_ns, read = self._decode.tolist()
         tokens = self._decoded / len(self._index)
         writer.summary(
             self._store.table.counters if self._store else None,
-            fixed_bytes=self._fixed_bytes,
+            fixed_bytes=self._fixed_bytes(),
             compute_s=(busy_ns - waited_ns) / 1e9 / tokens if tokens and busy_ns else None,
             disk_bytes_per_s=read / waited_ns * 1e9 if read and waited_ns else None,
         )
+
+
+def _exists(profile: Path) -> bool:
+    try:
+        status = profile.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except (OSError, ValueError) as error:  # a folder that cannot be entered, a loop of links
+        cause = getattr(error, "strerror", error)
+        raise ProfileError(f"cannot reach the profile {profile}: {cause}") from None
+    if not stat.S_ISREG(status.st_mode):  # opening a named pipe would wait for ever
+        raise ProfileError(f"cannot read the profile {profile}: it is not a regular file")
+    return True
 
 
 def _model_name(path: Path) -> str:

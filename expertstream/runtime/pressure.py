@@ -24,7 +24,10 @@ class Pressure:
         if time.monotonic() < self._next_look:
             return 0
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
-        available, swapped = system.available_memory(), system.swapped_bytes()
+        try:
+            available, swapped = system.available_memory(), system.swapped_bytes()
+        except OSError:  # out of descriptors, which is no reason to fail a request
+            return 0
         calm_looks, self._calm_looks = self._calm_looks + 1, 0
         if swapped - self._swapped > SWAP_NOISE:
             shortfall, self._swapped = swapped - self._swapped + self._headroom, swapped

@@ -84,7 +84,9 @@ class Runner:
         layers, activation = self.path.layers, self.path.activation
         if layout := plan.layout:
             towers = list(layers.values())
-            self.store = Store(towers, layout, self._policy, settings.io, prior, plan.budget)
+            self.store = Store(
+                towers, layout, self._policy, settings.io, prior, plan.budget, settings.read_timeout
+            )
             self.meter.store = self.store
             self.path = Streamed(layers, activation, self.store, self.processor, settings)
             self.processor.pool.spin(patiently=False)
@@ -113,6 +115,14 @@ class Runner:
     def context_advice(self, tokens: int) -> str:
         """How to make room for a sequence that is too long. Any thread may ask, at any time."""
         return context_advice(tokens, self.needs, self.settings, self.plan)
+
+    def trouble(self) -> str | None:
+        """Why the next pass would fail, if that is known. It may have to wait for the disk."""
+        try:
+            self._checkpoint.check_unchanged()
+        except ReadError as error:
+            return str(error)
+        return self.store.reader.hung if self.store else None
 
     def __enter__(self) -> None:
         if os.getpid() != self._process:

@@ -1,14 +1,15 @@
 """Pages and snapshots that outlive the process. They go straight between file and cache."""
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from expertstream.checkpoint import Checkpoint
 from expertstream.kernels.attention import PAGE
-from expertstream.state.files import VERSION, Entry, Folder, file_bytes, key_after
+from expertstream.settings import Settings
+from expertstream.state.files import Entry, Folder, file_bytes, key_after
+from expertstream.state.identity import root_keys
 from expertstream.state.layout import CacheLayout, pages_for, window_pages
 from expertstream.state.pages import Page, common_length
 from expertstream.state.snapshots import Snapshot
@@ -17,20 +18,39 @@ from expertstream.state.writer import Item, Writer
 if TYPE_CHECKING:
     from expertstream.state.cache import Cache
 
+Index = dict[tuple[str, str], list[str]]
 
-def root_key(checkpoint: Checkpoint, isa: str) -> str:
-    """It leaves out the code and its libraries, so that an upgrade keeps what users stored."""
-    return hashlib.sha256(f"{VERSION} {checkpoint.identity} {isa}".encode()).hexdigest()[:32]
+
+def open_prefixes(
+    checkpoint: Checkpoint, isa: str, layout: CacheLayout, settings: Settings
+) -> "DiskPrefixes | None":
+    if not settings.prefix_dir:
+        return None
+    folder = Folder(settings.prefix_dir, settings.prefix_bytes)
+    return DiskPrefixes(folder, root_keys(checkpoint, isa, settings.cache_dir), layout)
+
+
+def root_key(checkpoint: Checkpoint, isa: str) -> tuple[str, str]:
+    return root_keys(checkpoint, isa, None)
 
 
 class DiskPrefixes:
-    def __init__(self, folder: Folder, root: str, layout: CacheLayout) -> None:
-        self._folder, self._root, self._layout = folder, root, layout
+    def __init__(self, folder: Folder, roots: Sequence[str], layout: CacheLayout) -> None:
+        """Prefixes are read from under each of the `roots`, and written under the first."""
+        self._folder, self._roots, self._layout = folder, roots, layout
         self.writer = Writer(folder)
 
     def load(self, tokens: list[int], have: int, cache: "Cache") -> None:
         """Bring in whatever lets `tokens` resume later than position `have`, as far as fits."""
-        index, keys = self._folder.index(), self._keys(tokens)
+        index = self._folder.index()
+        for root in self._roots:
+            if root == self._roots[0] or ("page", root) in index:
+                have = self._load(tokens, self._keys(root, tokens), index, have, cache)
+
+    def _load(
+        self, tokens: list[int], keys: list[str], index: Index, have: int, cache: "Cache"
+    ) -> int:
+        """Returns the position of the latest snapshot that is now at hand."""
         found, held = cache.tree.find(tokens)
         entries = list(self._pages_after(held, tokens, keys, index))
         reach = entries[-1][0] if entries else held
@@ -38,7 +58,8 @@ class DiskPrefixes:
         pages = cache.tree.hold(found)  # or making room would evict them
         try:
             if self._layout.can_rewind:
-                return self._load_pages(entries, reach, pages, cache)
+                self._load_pages(entries, reach, pages, cache)
+                return have
             for position, entry in states:
                 if position <= have:
                     break
@@ -46,19 +67,20 @@ class DiskPrefixes:
                 entries.clear()  # an earlier state needs no others
                 has_pages = cache.tree.find(tokens)[1] >= position
                 if has_pages and self._load_state(entry, Snapshot(tokens[:position]), cache):
-                    break
+                    return position
+            return have
         finally:
             cache.tree.release(pages)
 
-    def _keys(self, tokens: list[int]) -> list[str]:
+    def _keys(self, root: str, tokens: list[int]) -> list[str]:
         """Each page's parent."""
-        keys = [self._root]
+        keys = [root]
         for start in range(0, len(tokens), PAGE):
             keys.append(key_after(keys[-1], tokens[start : start + PAGE]))
         return keys
 
     def _pages_after(
-        self, held: int, tokens: list[int], keys: list[str], index: dict[tuple[str, str], list[str]]
+        self, held: int, tokens: list[int], keys: list[str], index: Index
     ) -> Iterator[tuple[int, Entry]]:
         """The pages that carry on from position `held`, each with how far it agrees."""
         for start in range(held - held % PAGE, len(tokens), PAGE):
@@ -73,7 +95,7 @@ class DiskPrefixes:
                 return
 
     def _states(
-        self, tokens: list[int], keys: list[str], index: dict[tuple[str, str], list[str]]
+        self, tokens: list[int], keys: list[str], index: Index
     ) -> Iterator[tuple[int, Entry]]:
         """The snapshots along `tokens` and their positions, latest first."""
         for start in reversed(range(0, len(tokens), PAGE)):
@@ -132,7 +154,7 @@ class DiskPrefixes:
         states = [state.share() for state in cache.snapshots.held if state.starts(tokens)]
 
         def items() -> list[Item]:
-            keys = self._keys(tokens)
+            keys = self._keys(self._roots[0], tokens)
 
             def entry_at(kind: str, end: int) -> Entry:
                 depth = pages_for(end) - 1

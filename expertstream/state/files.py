@@ -1,6 +1,7 @@
 """A private, size-capped folder of checksummed entries. docs/CHAT.md describes the format."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
@@ -69,10 +70,19 @@ class Folder:
                 f"with mode 700, or give {variable('prefix_dir')} another folder."
             )
 
+    def _keep_private(self) -> None:
+        """The folder may have been deleted since we opened it, and made again by anyone."""
+        status = self.path.stat()
+        if status.st_uid != os.geteuid():
+            raise PermissionError(errno.EACCES, "it now belongs to another user")
+        if status.st_mode & 0o077:
+            self.path.chmod(0o700)
+
     def index(self) -> dict[tuple[str, str], list[str]]:
         """The names of the entries, by kind and parent."""
         names: dict[tuple[str, str], list[str]] = {}
         with contextlib.suppress(OSError):
+            self._keep_private()
             for name in os.listdir(self.path):
                 if (match := _NAME.fullmatch(name)) and not match[3]:
                     names.setdefault((match[2], match[1]), []).append(name)
@@ -145,6 +155,7 @@ class Folder:
     def make_room(self, nbytes: int, spare: Collection[str]) -> None:
         """Delete the least recently used, leftovers of killed writers among them."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # its owner may have deleted it
+        self._keep_private()
         files = []
         for name in filter(_NAME.fullmatch, os.listdir(self.path)):
             with contextlib.suppress(FileNotFoundError):

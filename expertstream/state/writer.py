@@ -1,6 +1,5 @@
 """Writes prefixes on a thread of its own, so that no response and no pass waits for the disk."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +8,10 @@ from queue import SimpleQueue
 import numpy as np
 
 from expertstream.notices import warn
+from expertstream.platform.threads import start_thread
 from expertstream.state.files import Entry, Folder, file_bytes
 
-MOST_WAITING = (
-    16  # conversations; beyond that the disk is not keeping up, and the oldest is dropped
-)
+MOST_WAITING = 16  # conversations; past that the disk is not keeping up, and the oldest is dropped
 
 Item = tuple[Entry, list[np.ndarray]]
 
@@ -33,8 +31,7 @@ class Writer:
         self._folder, self._warned = folder, False
         self._tasks: deque[_Task] = deque()
         self._queue: SimpleQueue[_Task | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="expertstream-save", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("save", self._work)
 
     def add(self, items: Callable[[], list[Item]], release: Callable[[], None]) -> None:
         """`items` is called on the writer's thread, and `release` later on this one."""
@@ -66,13 +63,20 @@ class Writer:
         while task := self._queue.get():
             try:
                 if not task.dropped:
-                    self._write_missing({item[0].name: item for item in task.items()}, task)
+                    self._write(task)
             except Exception as error:  # anything at all, from a task that was dropped midway
                 if not (task.dropped or self._warned):
                     self._warned = True
                     cause = getattr(error, "strerror", error)
                     warn(f"cannot keep prefixes in {self._folder.path}: {cause}")
             task.done = True
+
+    def _write(self, task: _Task) -> None:
+        wanted = {item[0].name: item for item in task.items()}
+        try:
+            self._write_missing(wanted, task)
+        except FileNotFoundError:  # the folder was deleted just now, with what we had written
+            self._write_missing(wanted, task)
 
     def _write_missing(self, wanted: dict[str, Item], task: _Task) -> None:
         folder, index = self._folder, self._folder.index()

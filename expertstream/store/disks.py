@@ -4,14 +4,14 @@ import ctypes
 import errno
 import os
 import queue
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from expertstream.checkpoint import ModelFile
-from expertstream.platform.direct_reads import KernelDisk
+from expertstream.platform.direct_reads import WAIT_SECONDS, KernelDisk
 from expertstream.platform.memory import HUGE_PAGE, address_of, round_up
+from expertstream.platform.threads import start_some, start_thread
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +37,7 @@ class Disk(Protocol):
     def submit(self, reads: list[Read]) -> None: ...
 
     def collect(self, wait: bool) -> list[Outcome]:
-        """Reads that have ended, in any order. It may return none even when told to wait."""
+        """Reads that have ended, in any order. A wait ends after WAIT_SECONDS at the latest."""
 
     def close(self) -> None:
         """Return only when nothing will be written to a slot any more."""
@@ -52,7 +52,8 @@ def read_from_descriptor(read: Read) -> int:
 
 
 def copy_from_mapping(read: Read) -> int:
-    ctypes.memmove(read.address, address_of(read.file.mapped()) + read.offset, read.length)
+    source = read.file.mapped()  # held, since a read that hangs may outlast the model
+    ctypes.memmove(read.address, address_of(source) + read.offset, read.length)
     release_around(read.file, read.offset, read.length)
     return -errno.EIO if read.file.fault_address.value else read.length
 
@@ -74,12 +75,8 @@ class ThreadDisk:
         self._waiting: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self._closing = False
-        self._threads = [
-            threading.Thread(target=self._serve, name=f"expertstream-reader-{n}", daemon=True)
-            for n in range(self.THREADS)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = [start_thread("reader", self._serve)]
+        self._threads += start_some("reader", self._serve, self.THREADS - 1)
 
     def _serve(self) -> None:
         while (read := self._waiting.get()) and not self._closing:
@@ -94,7 +91,10 @@ class ThreadDisk:
             self._waiting.put(read)
 
     def collect(self, wait: bool) -> list[Outcome]:
-        ended = [self._ended.get()] if wait else []
+        try:
+            ended = [self._ended.get(timeout=WAIT_SECONDS)] if wait else []
+        except queue.Empty:
+            return []
         while not self._ended.empty():
             ended.append(self._ended.get())
         return ended

@@ -11,6 +11,7 @@ from expertstream.compute.jit import F64x2, I32x1
 from expertstream.errors import ReadError
 from expertstream.platform.interrupts import uninterrupted
 from expertstream.platform.memory import address_of
+from expertstream.settings import Settings
 from expertstream.store.arena import SECTOR, Arena
 from expertstream.store.disks import release_around
 from expertstream.store.layout import Layout
@@ -46,11 +47,13 @@ class Store:
         io: str,
         prior: F64x2 | None = None,
         most_bytes: int = sys.maxsize,
+        read_timeout: float = Settings.read_timeout,
     ) -> None:
         self.layers = layers
         self.table = Table(layout, policy, prior)
-        self.reader = Reader(io, tower_files(dict(enumerate(layers))))
         self.arena = Arena(layout, most_bytes)
+        files = tower_files(dict(enumerate(layers)))
+        self.reader = Reader(io, files, timeout=read_timeout, memory=self.arena)
         # By layer, expert and part. An entry is set with its read, so a hit costs nothing here.
         self.addresses = [np.zeros((each.experts, len(each.towers)), np.int64) for each in layers]
         self.waited_ns = 0
@@ -178,6 +181,8 @@ class Store:
 
     def resize(self, layout: Layout) -> None:
         self.settle()
+        if complaint := self.reader.hung:  # a slice could move to where a late read will land
+            raise ReadError(complaint)
         with uninterrupted():  # the table must not name a slot whose bytes have not moved
             self.arena.resize(layout, self.table.resize(layout))
             slots = self.table.state.slot

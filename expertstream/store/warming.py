@@ -9,6 +9,7 @@ import numpy as np
 
 from expertstream.compute.jit import F64x2
 from expertstream.errors import ExpertStreamError
+from expertstream.platform.threads import start_thread
 from expertstream.store.store import Store
 
 BURST_BYTES = 16 << 20  # the most that a request can find ahead of its own reads
@@ -25,8 +26,7 @@ class Warmer:
         self._wanted: Iterator[int] = iter(order)
         self._steps, self._quiet_from = 0, 0.0
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="expertstream-warm", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("warm", self._run)
 
     def wait(self, timeout: float | None = None) -> bool:
         self._thread.join(timeout)

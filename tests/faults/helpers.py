@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,13 @@ def holdings(collect=True):
         gc.collect()
     contexts = Path("/proc/self/maps").read_text().count("[aio]")
     return threading.active_count(), len(os.listdir("/proc/self/fd")), contexts
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def python(code, *arguments, **options):
