@@ -41,14 +41,9 @@ class Watchdog:
 
     def _pulse(self) -> tuple[int, ...]:
         """Counters that are kept anyway. One of them moves however slow the disk or the pass."""
-        runner, used = self._runner, resource.getrusage(resource.RUSAGE_SELF)
-        return (
-            self._scheduler.beats,
-            int(runner.processor.nanoseconds.sum()),
-            runner.store.waited_ns if runner.store else 0,
-            used.ru_inblock,
-            used.ru_oublock * self.closing,  # closing waits for prefixes to be written
-        )
+        used = resource.getrusage(resource.RUSAGE_SELF)
+        written = used.ru_oublock if self.closing else 0  # closing waits for prefixes to be saved
+        return self._scheduler.beats, self._runner.pulse(), used.ru_inblock, written
 
     def _message(self, seconds: float) -> str:
         return (

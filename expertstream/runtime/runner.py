@@ -116,6 +116,10 @@ class Runner:
         """How to make room for a sequence that is too long. Any thread may ask, at any time."""
         return context_advice(tokens, self.needs, self.settings, self.plan)
 
+    def pulse(self) -> int:
+        """It grows with each op of a pass, and while the store waits. Any thread may ask."""
+        return int(self.processor.nanoseconds.sum()) + (self.store.waited_ns if self.store else 0)
+
     def trouble(self) -> str | None:
         """Why the next pass would fail, if that is known. It may have to wait for the disk."""
         try:

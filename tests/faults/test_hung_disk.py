@@ -127,7 +127,7 @@ def stuck(small_gguf, monkeypatch):
 def test_a_stuck_scheduler_fails_every_request_until_it_comes_back(stuck, clean):
     model, release = stuck
     for use in [lambda: model.sequence().feed([7, 8])] * 2 + [model.begin_request]:
-        with pytest.raises(ReadError, match="no progress for 0.1 s"):
+        with pytest.raises(ReadError, match=r"no progress for 0\.1 s"):
             use()
     assert not works(model)
     release()
