@@ -4,14 +4,18 @@ Linux's own files come first, because psutil knows nothing of cgroups; psutil co
 `root` is the file system's root, which tests replace with a made-up tree.
 """
 
+import errno
 import math
 import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+
+from expertstream.errors import HostError
 
 __all__ = [
     "available_memory",
@@ -25,6 +29,16 @@ __all__ = [
 ROOT = Path("/")
 
 
+@contextmanager
+def _measuring() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = " Raise `ulimit -n`." if error.errno == errno.EMFILE else ""
+        raise HostError(f"cannot measure memory: {error.strerror}.{advice}") from None
+
+
+@_measuring()
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that we could take now without swapping, within every cgroup limit above us."""
     available = _table(root / "proc/meminfo").get("MemAvailable")
@@ -33,6 +47,7 @@ def available_memory(root: Path = ROOT) -> int:
     return max(0, min([available, *_cgroup_headrooms(root)]))
 
 
+@_measuring()
 def resident_bytes() -> int:
     """This process's resident memory now, mapped pages included."""
     return int(psutil.Process().memory_info().rss)

@@ -2,6 +2,7 @@
 
 import time
 
+from expertstream.errors import HostError
 from expertstream.platform import system
 from expertstream.runtime.plan import headroom
 
@@ -26,7 +27,7 @@ class Pressure:
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
         try:
             available, swapped = system.available_memory(), system.swapped_bytes()
-        except OSError:  # out of descriptors, which is no reason to fail a request
+        except HostError:  # out of descriptors, which is no reason to fail a request
             return 0
         calm_looks, self._calm_looks = self._calm_looks + 1, 0
         if swapped - self._swapped > SWAP_NOISE:

@@ -1,7 +1,9 @@
 """The process: take the port, load the model, serve, and stop cleanly."""
 
 import asyncio
+import errno
 import gc
+import logging
 import socket
 import sys
 from collections.abc import Callable
@@ -12,8 +14,9 @@ import uvicorn
 
 from expertstream.errors import SettingsError, UnsupportedError
 from expertstream.model import Model
-from expertstream.notices import notice, warn
+from expertstream.notices import notice, warn, warn_rarely
 from expertstream.serve.app import App
+from expertstream.serve.connections import Listener, impatient_protocol, raise_descriptor_limit
 from expertstream.serve.guard import is_loopback
 from expertstream.serve.limits import MOST_CONNECTIONS, Limits
 from expertstream.settings import variable
@@ -25,6 +28,9 @@ def serve(
     open_model: Callable[[], Model], host: str, port: int, limits: Limits, api_key: str | None
 ) -> None:
     """Serve until SIGTERM or SIGINT."""
+    raise_descriptor_limit()
+    logging.captureWarnings(True)
+    logging.basicConfig(handlers=[_ToNotices()], force=True)
     with _bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if api_key is None and not is_loopback(address):
@@ -49,6 +55,19 @@ def serve(
             server.run([listener])
 
 
+class _ToNotices(logging.Handler):
+    """The libraries' own handlers would wait for a log that nobody reads, and flood any other."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            warn_rarely(
+                "descriptors", "out of file descriptors, so new clients wait. Raise `ulimit -n`."
+            )
+        else:
+            warn_rarely(f"{record.pathname}:{record.lineno}:{type(error)}", self.format(record))
+
+
 def _bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is told at once."""
     listener = None
@@ -56,7 +75,7 @@ def _bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP
         )[0]
-        listener = socket.socket(family, kind, protocol)
+        listener = Listener(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
@@ -76,9 +95,10 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             loop="asyncio",
-            http="h11",
+            http=impatient_protocol(app.limits.client_seconds),
             ws="none",
             lifespan="off",
+            log_config=None,
             log_level="error",
             access_log=False,
             server_header=False,

@@ -178,9 +178,11 @@ def kernel_cache(folder):
 
     def check(data):
         path.write_bytes(data)
-        assert cache.get("name", "key") == (b"machine code" if data == sound else None)
+        code = cache.get("name", "key")
+        cache.put("name", "key", data[32:])  # the fuzzer learns to make a true checksum
+        assert code == (data[32:] if path.read_bytes() == data else None)
 
-    return [sound := path.read_bytes()], check
+    return [path.read_bytes()], check
 
 
 # What people type

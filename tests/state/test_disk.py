@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import expertstream
+from expertstream.checkpoint import open_checkpoint
 from expertstream.errors import SettingsError
 from tests.faults.helpers import forget, python
 from tests.models.samples import all_samples
@@ -146,3 +147,42 @@ def test_a_program_that_never_closes_its_model_still_saves(sample_gguf, tmp_path
     """
     assert python(code, sample_gguf("qwen3moe"), tmp_path).returncode == 0
     assert len(files(tmp_path)) == 2
+
+
+def flip_a_byte(path):
+    """Far from any sample of the weights, and with the file's times put back."""
+    status = path.stat()
+    with open_checkpoint(path) as checkpoint:
+        offset = checkpoint.tensors["blk.0.attn_k.weight"].offset
+    with path.open("r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("size", ["small", "remembered", "too large to read"])
+def test_a_file_that_differs_in_one_bit_gets_no_prefix(
+    restart, words, sample_gguf, tmp_path, monkeypatch, size
+):
+    if size == "remembered":
+        monkeypatch.setattr("expertstream.state.identity._PIECE_BYTES", 4096)
+    elif size != "small":
+        monkeypatch.setattr("expertstream.state.identity.MOST_HASHED_BYTES", 0)
+    copy = tmp_path / shutil.copy(sample_gguf("qwen3moe"), tmp_path)
+    assert [restart(words(1, 100), source=copy).usage.cached_tokens for _ in "ab"] == [0, 99]
+    flip_a_byte(copy)
+    assert restart(words(1, 100), source=copy).usage.cached_tokens == 0
+
+
+def test_saving_goes_on_if_the_folder_goes_during_a_write(restart, words, tmp_path, monkeypatch):
+    def fsync(descriptor, real=os.fsync):
+        monkeypatch.setattr(os, "fsync", real)
+        shutil.rmtree(tmp_path / "prefixes")
+        (tmp_path / "prefixes").mkdir(mode=0o755)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    restart(words(1, 100))
+    assert len(files(tmp_path)) == 2
+    assert (tmp_path / "prefixes").stat().st_mode & 0o777 == 0o700
