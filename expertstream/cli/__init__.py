@@ -14,11 +14,13 @@ import typer
 import expertstream
 from expertstream.cli import (
     analyze,
+    batch,
     bench,
     chat,
     env,
     inspect,
     listing,
+    perplexity,
     plan,
     pull,
     rm,
@@ -39,6 +41,7 @@ COMMANDS = {
     "Use a model": [run.run, chat.chat, serve.serve],
     "Choose one": [inspect.inspect, plan.plan],
     "Models on this disk": [pull.pull, listing.list, rm.rm],
+    "Work through a data set": [batch.batch, perplexity.perplexity],
     "Measure and tune": [bench.bench, trace.trace, analyze.analyze, simulate.simulate, env.env],
 }
 
