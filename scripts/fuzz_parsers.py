@@ -31,6 +31,7 @@ from tests.fuzzing.targets import TARGETS  # noqa: E402
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 255, 65_536, 2**31, 2**55, 2**63, 10**30, -(10**400)),
     *(0.5, 1.0, -0.0, 1e308, 1e-320, float("inf"), float("nan")),
+    *("text", "object", "user", "assistant", "function", "required", "json_schema", "json_object"),
     *("", " ", "0", "\0", "\ud800", "é" * 300, "../x", [], [[]], [None], [0, 0], {}, {"": {}}),
 ]
 

@@ -13,6 +13,7 @@ SMALL_BODY, LARGE_BODIES = 128 << 10, 3  # of bodies over that size, so many are
 
 # One request at a time is parsed and tokenised, which takes many times its size.
 _PREPARING_FACTOR = 22
+_LIBRARY_BYTES = 24 << 20  # what importing the HTTP libraries adds to the process
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,8 @@ class Limits:
         """The memory that requests can hold at once."""
         small = self.places * min(self.body_bytes, SMALL_BODY)
         return small + (LARGE_BODIES + _PREPARING_FACTOR) * self.body_bytes
+
+
+def serving_bytes(parallel: int | None) -> int:
+    """What `serve` needs of the budget beyond what other commands do, with its default limits."""
+    return _LIBRARY_BYTES + Limits(running=parallel or RUNNING).reserved_bytes

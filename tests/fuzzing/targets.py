@@ -13,16 +13,29 @@ import numpy as np
 from expertstream_native.objects import ObjectCache
 from safetensors.numpy import save
 
+import expertstream
 from expertstream import settings
 from expertstream.bench.tokens import read_token_ids
 from expertstream.checkpoint import find_towers, open_checkpoint, open_headers
+from expertstream.checkpoint.hub.choosing import choose
+from expertstream.checkpoint.names import HubName, OllamaName, parse_name
+from expertstream.checkpoint.ollama import read_manifest
 from expertstream.errors import ExpertStreamError
 from expertstream.routing import profile
 from expertstream.routing.analysis import describe, doubts
 from expertstream.routing.reading import parse_trace
 from expertstream.routing.replay import Replayer
 from expertstream.routing.simulation import in_experts, sweep
+from expertstream.serve.bodies import check_values
+from expertstream.serve.failures import as_api_error
+from expertstream.serve.limits import Limits
+from expertstream.serve.protocols import PROTOCOLS
+from expertstream.serve.schema import read_json
+from expertstream.serve.sending import JsonResponse
 from expertstream.state.files import Entry, Folder
+from expertstream.text import ChatTemplate
+from tests import tiny
+from tests.fuzzing import bodies
 from tests.routing import samples
 
 STORED = Path(__file__).parents[1] / "stored" / "version1"
@@ -212,3 +225,99 @@ def token_files(folder):
         np.array(ids, np.int64)
 
     return [b"1 22 333\n4\t5\r\n", b"\xef\xbb\xbf7 8"], check
+
+
+@target
+def model_names(folder):
+    """A name becomes a path in a cache, and is printed for people to give back to us."""
+
+    def check(data):
+        if isinstance(name := parse_name(text_of(data)), HubName):
+            parts = [name.repo, name.quant or "", name.revision or ""]
+            assert not {".", ".."} & set("/".join(parts).split("/"))
+            choose(name, ["m-Q4_K_M.gguf", "Q8_0/m-00001-of-00002.gguf", "model.safetensors"])
+        elif name and len(data) < 1000:
+            assert parse_name(str(name)) == name
+
+    return [
+        b"org/repo:Q4_K_M",
+        b"hf.co/org/repo@v1:Q8_0",
+        b"https://huggingface.co/org/repo/resolve/refs%2Fpr%2F1/m-Q4_K_M.gguf?download=true",
+        b"ollama:host:80/user/model:tag",
+    ], check
+
+
+@target
+def ollama_manifests(folder):
+    manifest, blob = folder / "manifests/h/n/m/t", folder / f"blobs/sha256-{'a' * 64}"
+    for path in (manifest, blob):
+        path.parent.mkdir(parents=True)
+        path.touch()
+
+    def check(data):
+        manifest.write_bytes(data)
+        found = read_manifest(OllamaName(model="m"), manifest)
+        assert found.folder.path / found.entry == blob
+
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{'a' * 64}"}
+    return [json.dumps({"layers": [layer, {"mediaType": "license", "size": 1}]}).encode()], check
+
+
+# Request bodies
+
+TEMPLATE = (
+    "{% for t in tools or [] %}{{ t | tojson }} by <tool_call>\n{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}\n{% endfor %}"
+    ">{% if enable_thinking %}<think>{% endif %}"
+)
+
+
+def _route(folder, *routes):
+    """The first byte picks the route. A refusal must be the client's error, not the server's."""
+    model = expertstream.load(
+        tiny.write_gguf(folder / GGUF, "qwen3moe", *tiny.qwen3moe(layers=1, experts=4)), threads=1
+    )
+    model.chat_template = ChatTemplate(TEMPLATE, model.tokenizer)
+
+    def check(data):
+        kind = PROTOCOLS[routes[sum(data[:1]) % len(routes)][0]]
+        try:
+            check_values(data[1:], Limits().most_brackets)
+            order = kind(model, read_json(data[1:]))
+        except ExpertStreamError as error:
+            refusal = as_api_error(error)
+            assert refusal.status < 500, error
+            JsonResponse(kind.error_body(refusal))
+            raise
+        for job in order.jobs[:2]:
+            job.generation(model, lambda: None)
+        if order.stream:
+            JsonResponse(list(order.opening(None)))
+
+    return [
+        bytes([number]) + json.dumps(body).encode()
+        for number, (_, sound) in enumerate(routes)
+        for body in sound
+    ], check
+
+
+@target
+def chat_bodies(folder):
+    return _route(folder, ("/v1/chat/completions", bodies.CHAT))
+
+
+@target
+def completion_bodies(folder):
+    routes = ("/v1/completions", bodies.COMPLETIONS), ("/v1/embeddings", bodies.EMBEDDINGS)
+    return _route(folder, *routes)
+
+
+@target
+def messages_bodies(folder):
+    return _route(folder, ("/v1/messages", bodies.MESSAGES))
+
+
+@target
+def responses_bodies(folder):
+    return _route(folder, ("/v1/responses", bodies.RESPONSES))
