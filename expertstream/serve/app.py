@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from expertstream.errors import InputError
+from expertstream.errors import InputError, ReadError
 from expertstream.model import Model
 from expertstream.serve import tokens
 from expertstream.serve.bodies import check_values, read_body, stated_size
@@ -83,11 +83,14 @@ class App:
         if self.exchanges.draining:
             raise stopping()
         try:
-            self._model._client.check_open()
+            self._model._client.check_working()
         except InputError:
             raise ApiError(
                 503, "model_stopped", "the model has stopped; restart the server"
             ) from None
+        except ReadError:  # this route needs no key, so the message names no file
+            cause = "the model's file has changed, or its disk does not answer"
+            raise ApiError(503, "model_unreadable", cause) from None
         return JsonResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:

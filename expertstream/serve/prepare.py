@@ -8,7 +8,6 @@ from typing import Any
 
 from expertstream.errors import ContextFullError
 from expertstream.generate.preparation import Prepared
-from expertstream.generate.prompts import check_room
 from expertstream.generate.rendering import Rendering
 from expertstream.model import Model
 from expertstream.serve.failures import ApiError, invalid, unsupported
@@ -72,7 +71,7 @@ def naming(param: str) -> Iterator[None]:
 
 
 def _job(model: Model, prepared: Prepared) -> Job:
-    check_room(len(prepared.prompt) + 1, model.context)  # an answer has at least one token
+    model._limit.check(len(prepared.prompt) + 1)  # an answer has at least one token
     return Job(array("i", prepared.prompt), prepared.options)
 
 

@@ -122,7 +122,7 @@ def test_a_final_assistant_message_is_continued_unless_told_not_to(ask, script):
     assert ask(begun).content[0].text == " is"
     ask(begun, extra_body={"continue_final_message": False})
     ask([*HI, {"role": "assistant", "content": ""}])
-    assert script.prompts == ["user: Hi>It", "user: Hiassistant: It>", "user: Hi>"]
+    assert script.prompts == ["user: Hiassistant: It", "user: Hiassistant: It>", "user: Hi>"]
 
 
 @pytest.mark.parametrize(

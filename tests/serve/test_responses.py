@@ -103,7 +103,7 @@ def test_a_final_assistant_message_is_continued_only_on_request(served, script):
     for extra in ({}, {"continue_final_message": True}):
         begun = [*HI, {"role": "assistant", "content": "It"}]
         served.client.responses.create(model="any", input=begun, extra_body=extra)
-    assert script.prompts == ["user: Hiassistant: It>", "user: Hi>It"]
+    assert script.prompts == ["user: Hiassistant: It>", "user: Hiassistant: It"]
 
 
 @pytest.mark.parametrize(

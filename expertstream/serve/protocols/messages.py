@@ -79,6 +79,9 @@ class Format(Part):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
+    def as_in_chat(self) -> Json:
+        return {"type": "json_schema", "json_schema": {"schema": self.schema_}}
+
 
 class OutputConfig(Part):
     effort: str | None = None
@@ -118,8 +121,7 @@ def _question(body: MessagesBody) -> Question:
             choice.type, choice.type
         ),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        response_format=format
-        and {"type": "json_schema", "json_schema": {"schema": format.schema_}},
+        response_format=format.as_in_chat() if format else None,
         reasoning_effort=None if thinks is False else body.output_config.effort,
         enable_thinking=thinks,
         continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,

@@ -85,8 +85,8 @@ def custom_input(call: ToolCall) -> str:
     match list(call.arguments.values()):
         case [str(text)]:  # under whatever name
             return text
-    text = call.arguments.get("input")
-    return text if isinstance(text, str) else arguments_text(call)
+    named = call.arguments.get("input")
+    return named if isinstance(named, str) else arguments_text(call)
 
 
 def _callable(tools: list[Tool], namespace: str | None = None) -> Iterator[tuple[Target, Tool]]:
