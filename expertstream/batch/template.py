@@ -37,13 +37,15 @@ class Template:
         """The prompt, and where the record's own text is in it."""
         prompt, spans = self._texts[0], []
         for name, after in zip(self.names, self._texts[1:], strict=True):
-            value = as_text(value_of(name, fields))
+            value = as_text(_value_of(name, fields))
             spans.append((len(prompt), len(prompt) + len(value)))
             prompt += value + after
+        if not any(prompt[start:end].strip() for start, end in spans):  # as in a row of totals
+            raise InputError(f"this record has nothing in {' or '.join(map(repr, self.names))}")
         return prompt, spans
 
 
-def value_of(name: str, fields: Mapping[str, Any]) -> Any:
+def _value_of(name: str, fields: Mapping[str, Any]) -> Any:
     alike = [name] if name in fields else [k for k in fields if same_name(k) == same_name(name)]
     if len(alike) > 1:
         raise InputError(f"the template's {{{name}}} could be {alike[0]!r} or {alike[1]!r}")

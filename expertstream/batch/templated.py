@@ -18,11 +18,10 @@ from expertstream.batch.records import (
 )
 from expertstream.batch.results import as_flags
 from expertstream.batch.running import Task
-from expertstream.batch.template import Template, value_of
+from expertstream.batch.template import Template
 from expertstream.batch.writing import json_row, table_row
 from expertstream.errors import ExpertStreamError, InputError
 from expertstream.generate.preparation import Prepared
-from expertstream.generate.prompts import context_limit
 from expertstream.generate.reply import Answer
 from expertstream.model import Model
 from expertstream.serve.jobs import Choice, Job
@@ -76,7 +75,7 @@ class Templated:
                 if not usable:
                     if record.problem:
                         raise InputError(record.problem)
-                    usable = bool([value_of(name, record.fields) for name in self._template.names])
+                    usable = bool(self._template.fill(record.fields))
             except InputError as error:
                 problem = problem if self.total > 1 else f"line {record.line}: {error}"
         if not usable:
@@ -100,7 +99,7 @@ class Templated:
     def planner(self, model: Model) -> Callable[[Record], Task]:
         options, limit, tokenizer = (
             dict(self._options),
-            context_limit(model._engine),
+            model._limit,
             model.tokenizer,
         )
         options["answer_stop"] = options.pop("stop", None)  # so that reasoning is not cut

@@ -9,7 +9,6 @@ from typing import Annotated, Any, cast
 from pydantic import BeforeValidator, Field
 
 from expertstream.generate.generation import Piece
-from expertstream.generate.prompts import context_limit
 from expertstream.generate.reply import Answer, Part
 from expertstream.model import Model
 from expertstream.serve.failures import invalid
@@ -52,7 +51,7 @@ def text_jobs(model: Model, prompts: list[Any], param: str, **options: Any) -> l
             raise invalid(param, f"the {param} is empty")
         with naming(param):
             ids, checked = prepare(prompt)
-            context_limit(model._engine).check(len(ids) + (checked.max_tokens != 0))
+            model._limit.check(len(ids) + (checked.max_tokens != 0))
         jobs.append(Job(array("i", ids), checked))
     return jobs
 

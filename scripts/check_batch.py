@@ -1,0 +1,129 @@
+"""Check `expertstream batch` as a process, on a tiny random model.
+
+    python scripts/check_batch.py kills    # killed five times, it writes what an unbroken run does
+    python scripts/check_batch.py disk     # and so it does after its files could grow no more
+    python scripts/check_batch.py scale    # ten times the records: the same memory, ten times the time
+
+The exit status is 1 if a check fails.
+"""
+
+import argparse
+import csv
+import os
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests import tiny
+
+MEMORY_SLACK = 0.02  # two runs of one job differ by about a hundredth
+TIME_RATIOS = 8, 12
+
+
+class Job:
+    def __init__(self, folder: Path, name: str, records: int, *flags: str) -> None:
+        self.output, source = folder / f"{name}.csv", folder / f"{records}.in.csv"
+        with source.open("w", newline="", encoding="utf-8") as file:
+            rows = ([n, f'{n * 7919 % 100003}, "é"'] for n in range(records))
+            csv.writer(file).writerows([["id", "text"], *rows])
+        files = [str(folder / "model.gguf"), str(source), "-o", str(self.output)]
+        asking = ["--template", "Say {text}", "--seed", "1", "--threads", "1", "--quiet", *flags]
+        self.command = [sys.executable, "-m", "expertstream", "batch", *files, *asking]
+
+    def run(self) -> tuple[float, float, float]:
+        """Seconds, seconds of processor time, and peak memory in MiB."""
+        start, process = time.monotonic(), subprocess.Popen(self.command)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"the job failed: {' '.join(self.command)}")
+        return time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+    @property
+    def written(self) -> bytes:
+        return self.output.read_bytes() if self.output.exists() else b""
+
+
+def unbroken_and_other(folder: Path) -> tuple[bytes, Job]:
+    # Answers of unequal length finish out of order.
+    flags = "--max-tokens", "24", "--stop", "e", "--stop", "5", "--slots", "24", "--parallel", "16"
+    (unbroken := Job(folder, "unbroken", 1500, *flags)).run()
+    return unbroken.written, Job(folder, "broken", 1500, *flags)
+
+
+def kills(folder: Path) -> bool:
+    whole, job = unbroken_and_other(folder)
+    kept, killed = set[bytes](), 0
+    for size in sorted(random.sample(range(len(whole) * 4 // 5), 5)):
+        with subprocess.Popen(job.command) as process:
+            size = max(size, len(job.written))
+            while process.poll() is None and len(job.written) <= size:
+                time.sleep(0.01)
+            time.sleep(random.uniform(0, 0.1))
+            process.kill()
+        killed += process.returncode < 0
+        lines = set(job.written.split(b"\r\n")[:-1])
+        print(
+            f"killed with {len(job.written):,} of {len(whole):,} bytes; lost {len(kept - lines)} rows"
+        )
+        if kept - lines:
+            return False
+        kept = lines
+    job.run()
+    print(
+        f"after {killed} kills the output is {'the same' if job.written == whole else 'DIFFERENT'}"
+    )
+    return job.written == whole and killed == 5
+
+
+def disk(folder: Path) -> bool:
+    whole, job = unbroken_and_other(folder)
+    for most in (1, len(whole) // 2, len(whole)):
+
+        def limit(most: int = most) -> None:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+
+        ended = subprocess.run(job.command, preexec_fn=limit, capture_output=True, text=True)
+        print(f"with files of at most {most:,} bytes, {len(job.written):,} written: {ended.stderr}")
+        if ended.returncode != 1 or "cannot write" not in ended.stderr:
+            return False
+    job.run()
+    print(f"with room again the output is {'the same' if job.written == whole else 'DIFFERENT'}")
+    return job.written == whole
+
+
+def scale(folder: Path) -> bool:
+    figures = []
+    for records in (1, 1, 10_000, 100_000):  # the first may compile, and the second only starts
+        job = Job(folder, f"run{len(figures)}", records, "--max-tokens", "2")
+        figures.append(job.run())
+        print(
+            "{:,} records: {:.1f} s, {:.1f} s of processor, {:.1f} MiB".format(
+                records, *figures[-1]
+            )
+        )
+    _, start, few, many = figures
+    # Processor time, since other programs stretch the clock's.
+    ratio, growth = (many[1] - start[1]) / (few[1] - start[1]), many[2] / few[2] - 1
+    print(f"{ratio:.1f} times the processor time after the start, and {growth:+.1%} memory")
+    return TIME_RATIOS[0] <= ratio <= TIME_RATIOS[1] and growth <= MEMORY_SLACK
+
+
+def main() -> None:
+    checks = {check.__name__: check for check in (kills, disk, scale)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("check", choices=checks)
+    check = checks[parser.parse_args().check]
+    with tempfile.TemporaryDirectory() as name:
+        tiny.write_gguf(Path(name) / "model.gguf", "qwen3moe", *tiny.qwen3moe(layers=1, top_k=2))
+        sys.exit(0 if check(Path(name)) else 1)
+
+
+if __name__ == "__main__":
+    main()
