@@ -1,8 +1,8 @@
 """Check `expertstream batch` as a process, on a tiny random model.
 
-    python scripts/check_batch.py kills    # killed five times, it writes what an unbroken run does
-    python scripts/check_batch.py disk     # and so it does after its files could grow no more
-    python scripts/check_batch.py scale    # ten times the records: the same memory, ten times the time
+    python scripts/check_batch.py kills  # killed five times, it writes what an unbroken run does
+    python scripts/check_batch.py disk   # and so it does after its files could grow no more
+    python scripts/check_batch.py scale  # 10 times the records take the same memory, 10 times as long
 
 The exit status is 1 if a check fails.
 """
@@ -68,7 +68,7 @@ def kills(folder: Path) -> bool:
         killed += process.returncode < 0
         lines = set(job.written.split(b"\r\n")[:-1])
         print(
-            f"killed with {len(job.written):,} of {len(whole):,} bytes; lost {len(kept - lines)} rows"
+            f"killed at {len(job.written):,} of {len(whole):,} bytes; lost {len(kept - lines)} rows"
         )
         if kept - lines:
             return False

@@ -129,9 +129,7 @@ def main() -> None:
     agree = answers(ours, "generation") == answers(theirs, "generation")
     print("generated:", answers(ours, "generation"), "and", answers(theirs, "generation"))
     pairs = list(zip(answers(ours, "choice"), answers(theirs, "choice"), strict=True))
-    print(
-        f"the choices' log-likelihoods differ by at most {max(abs(a[0] - b[0]) for a, b in pairs):.4f}"
-    )
+    print(f"choices' log-likelihoods differ by up to {max(abs(a[0] - b[0]) for a, b in pairs):.4f}")
     for task, metric, bound in [
         ("choice", "acc", 0),
         ("choice", "acc_norm", 0),

@@ -1,0 +1,226 @@
+"""`expertstream batch`, mostly on a model that answers each prompt with its text in capitals."""
+
+import csv
+import errno
+import json
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+import expertstream
+from expertstream.batch import records, results
+from expertstream.errors import ReadError
+from tests.parrot import END
+
+TABLE = 'id,text\n1,"a long one, café"\n2,"say ""b""\nagain"\n3,c\n'
+ANSWERS = ["A LONG ONE, CAFÉ", 'SAY "B"\nAGAIN', "C"]
+
+
+@pytest.fixture
+def batch(cli, parrot, tmp_path, monkeypatch):
+    def reply_to(prompt):
+        parrot.prompts.append(text := parrot.model.detokenize(prompt))
+        if text in parrot.unreadable:
+            return [ReadError("the disk failed")]
+        return [*parrot.model.tokenize(text.upper()), END]
+
+    parrot.reply_to, parrot.unreadable = reply_to, set()
+    monkeypatch.chdir(tmp_path)
+
+    def run(content=None, *flags, name="in.csv", out="out.csv", template="{text}"):
+        if content is not None:
+            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        parrot.prompts.clear()
+        return cli("batch", "any", name, "-o", out, "--raw", "--template", template, *flags)
+
+    return run
+
+
+def table(name="out.csv"):
+    with open(name, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def column(name):
+    return [row[name] for row in table()]
+
+
+def lines(name="out.jsonl"):
+    return [json.loads(line) for line in Path(name).read_text(encoding="utf-8").splitlines()]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TABLE,
+        "\ufeff" + TABLE.replace("\n", "\r\n"),
+        'sep=;\nid;text\n1;a long one, café\n2;"say ""b""\nagain"\n3;c',
+        'Title\t\n\t\nid\t TEXT \t\n1\ta long one, café\t\n\n2\t"say ""b""\nagain"\n3\t c\n\t\t\n',
+        TABLE.replace("3,c", "id,text\n3,c").replace(',"', ', "'),
+    ],
+)
+def test_a_table_is_answered_in_order_however_it_was_saved(batch, saved):
+    assert batch(saved).code == 0
+    assert (column("id"), column("answer"), column("error")) == (["1", "2", "3"], ANSWERS, [""] * 3)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_refused_until_it_is_named(batch, encoding):
+    outcome = batch(TABLE.encode(encoding))
+    assert outcome.code == 1 and "--encoding" in outcome.err and not Path("out.csv").exists()
+    assert batch(None, "--encoding", encoding).code == 0 and column("answer") == ANSWERS
+
+
+def test_a_cell_stays_text_in_the_prompt_and_in_a_spreadsheet(batch, parrot):
+    cells = ["{id} {{ 1+1 }}", "<|endoftext|>", "=cmd()", "@sum(1)", "-1+1", "-1.5"]
+    batch("id,text\n" + "".join(f"7,{cell}\n" for cell in cells))
+    assert sorted(parrot.prompts) == sorted(cells)  # a control token would not be spelled out
+    assert column("answer")[2:] == ["'=CMD()", "'@SUM(1)", "'-1+1", "-1.5"]
+    assert column("text")[2] == "'=cmd()"
+    batch(out="out.jsonl")
+    assert lines()[2] == {"id": "7", "text": "=cmd()", "answer": "=CMD()"}
+
+
+def test_a_bad_row_fails_alone_and_can_be_mended(batch, parrot):
+    text = f'id,text\n1,"open\n2,b\n3,c,d\n4,{"x" * 200}\n5,"e"\n'
+    outcome = batch(text)
+    assert outcome.code == 3 and "3 of the records failed" in outcome.err
+    assert column("answer") == ["", "B", "", "", "E"]
+    first, _, third, fourth, _ = column("error")
+    assert first.startswith("line 2: a quote") and third.startswith("line 4: this row has 3 cells")
+    assert fourth.startswith("line 5: 200 tokens do not fit")
+    assert batch().code == 3 and not parrot.prompts
+    assert "changed at line 3" in batch(text.replace("2,b", "2,z"), "--retry-failed").err
+    assert batch("id,text\n1,a\n2,b\n3,c\n4,d\n5,e\n6,f\n", "--retry-failed").code == 0
+    assert (column("answer"), sorted(parrot.prompts)) == (list("ABCDEF"), list("acdf"))
+
+
+def test_a_bad_line_of_json_fails_alone(batch, monkeypatch):
+    monkeypatch.setattr(records, "LONGEST_RECORD", 3000)
+    bad = [b'{"text": ', b"[1]", b'{"other": 1}', b'{"text": "\xff"}', b"x" * 9000, b"[" * 2500]
+    good = b'{"text": "a\\u2028", "error": [1]}', b'{"text": 5}'
+    assert batch(b"\n".join([good[0], *bad, b"", good[1]]), name="in", out="out.jsonl").code == 3
+    first, *failed, last = lines()
+    assert first == {"text": "a\u2028", "error": [1], "answer": "A\u2028"} and last["answer"] == "5"
+    causes = ["not JSON", "not an object", "has no 'text'", "not utf-8", "at most", "too deeply"]
+    for line, (row, cause) in enumerate(zip(failed, causes, strict=True), 2):
+        assert row["answer_error"].startswith(f"line {line}: ") and cause in row["answer_error"]
+
+
+@pytest.mark.parametrize(
+    ("content", "template", "message"),
+    [
+        (
+            TABLE,
+            "{txt}",
+            "no column 'txt', which the template names. Its header seems to be: id, t",
+        ),
+        (TABLE, "{{text}}", "names no column"),
+        (TABLE, '{text} as {"a": 1}', "write {{ or }}"),
+        ("text,answer\na,b\n", "{text}", "--answer-column"),
+        ("text,text\na,b\n", "{text}", "2 columns named 'text'"),
+        ("id,text\n", "{text}", "no records"),
+        ("id,text\nTotal,\n", "{text}", "line 2: this record has nothing in 'text'"),
+        ("\n", "{text}", "is empty"),
+    ],
+)
+def test_what_is_wrong_with_a_whole_job_is_said_before_it_starts(batch, content, template, message):
+    outcome = batch(content, template=template)
+    assert outcome.code == 1 and message in outcome.err and not list(Path().glob("out*"))
+
+
+def test_rows_are_written_as_they_finish_and_a_failing_disk_loses_none(batch, parrot):
+    parrot.unreadable, parrot.parallel = {"stop"}, 1
+    outcome = batch("text\na\nb\nstop\nd\n")
+    assert outcome.code == 1 and "the disk failed" in outcome.err
+    written = column("text")
+    assert {"a", "b"} <= set(written) and "stop" not in written
+    parrot.unreadable = set()
+    assert batch().code == 0 and column("answer") == ["A", "B", "STOP", "D"]
+    assert sorted(parrot.prompts + written) == ["a", "b", "d", "stop"]
+
+
+def test_an_output_that_is_cut_anywhere_is_made_whole(batch, parrot):
+    batch(TABLE)
+    whole = Path("out.csv").read_bytes()
+    for torn in (b"", whole[:5], whole[: whole.index(b"again")], whole[:-1], whole + b"\0" * 9):
+        Path("out.csv").write_bytes(torn)
+        assert batch().code == 0 and not parrot.prompts
+        assert Path("out.csv").read_bytes() == whole
+
+
+def test_a_full_disk_stops_the_job_and_it_resumes(batch, monkeypatch):
+    def full(self):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(results.Results, "_check_untouched", full)
+        outcome = batch(TABLE)
+    assert outcome.code == 1 and "out.csv: No space left on device" in outcome.err
+    assert batch().code == 0 and column("answer") == ANSWERS
+
+
+def test_a_change_is_named_and_nothing_is_written(batch, parrot):
+    batch(TABLE, "--seed", 1)
+    whole = Path("out.csv").read_bytes()
+    assert "--seed was 1 and is now 2" in batch(None, "--seed", 2).err
+    assert "--template was '{text}'" in batch(None, "--seed", 1, template="{id}").err
+    assert "the input has changed" in batch(TABLE + "4,d\n", "--seed", 1).err
+    assert batch(TABLE, "--seed", 1, "--memory", "5G").code == 0
+    parrot.checkpoint.identity = "another"
+    assert "the model has changed" in batch(None, "--seed", 1).err
+    assert Path("out.csv").read_bytes() == whole
+    Path("out.csv").unlink()
+    assert batch().code == 0 and len(parrot.prompts) == 3
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.csv.resume"])
+@pytest.mark.parametrize("ran", [False, True])
+def test_someone_elses_file_is_never_written_over(batch, name, ran):
+    if ran:
+        batch(TABLE)
+    Path(name).write_text("my thesis")
+    outcome = batch(TABLE)
+    assert outcome.code == 1 and name in outcome.err and Path(name).read_text() == "my thesis"
+
+
+def test_two_jobs_cannot_share_an_output(batch):
+    batch(TABLE)
+    other = sqlite3.connect("out.csv.resume")
+    other.execute("BEGIN EXCLUSIVE")
+    assert "another `expertstream batch`" in batch().err
+    other.close()
+
+
+def test_a_long_answer_is_whole_though_it_is_compacted_on_the_way(batch, parrot, monkeypatch):
+    monkeypatch.setattr("expertstream.batch.running._MOST_DELTAS", 2)
+    batch("text\n" + "".join(f"{'abcdefg'[:n] * 6}\n" for n in range(7, 0, -1)))
+    assert column("answer") == [text.upper() for text in column("text")]
+
+
+def test_requests_get_the_servers_responses(cli, tiny_gguf, tmp_path):
+    messages = [{"role": "user", "content": "Hi"}]
+    bodies = [
+        ("a", "/v1/chat/completions", {"messages": messages, "stream": True}),
+        ("b", "/v1/completions", {"prompt": "Hi", "max_tokens": 0, "echo": True, "logprobs": 0}),
+        ("c", "/v1/embeddings", {"input": "Hi"}),
+        ("d", "/v1/chat/completions", {"messages": messages, "temperature": 9}),
+        ("e", "/v1/images", {}),
+        ("a", "/v1/completions", {"prompt": "Hi"}),
+    ]
+    given = [{"custom_id": name, "url": url, "body": body} for name, url, body in bodies]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(each) + "\n" for each in given) + "{\n")
+    files = tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"
+    assert cli("batch", tiny_gguf, *files, "--max-tokens", 5, "--seed", 3).code == 3
+    rows = lines(files[2])
+    assert [row["custom_id"] for row in rows] == [*"abcdea", None]
+    assert [row["response"]["status_code"] for row in rows] == [200] * 3 + [400] * 4
+    assert [row["error"] and row["error"]["line"] for row in rows] == [None] * 3 + [4, 5, 6, 7]
+    assert "line 1 has the same custom_id" in rows[5]["error"]["message"]
+    chat, scored, embedded = (row["response"]["body"] for row in rows[:3])
+    with expertstream.load(tiny_gguf) as model:
+        reply = model.chat(messages, max_tokens=5, seed=3).text
+        assert chat["choices"][0]["message"]["content"].strip() == reply.strip()
+        assert scored["choices"][0]["logprobs"]["token_logprobs"][1] == model.score("Hi")[0]
+        assert embedded["data"][0]["embedding"] == model.embed(["Hi"])[0].tolist()
