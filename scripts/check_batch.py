@@ -2,7 +2,7 @@
 
     python scripts/check_batch.py kills  # killed five times, it writes what an unbroken run does
     python scripts/check_batch.py disk   # and so it does after its files could grow no more
-    python scripts/check_batch.py scale  # 10 times the records take the same memory, 10 times as long
+    python scripts/check_batch.py scale  # 10 times the records: the same memory, 10 times as long
 
 The exit status is 1 if a check fails.
 """
