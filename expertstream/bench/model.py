@@ -14,7 +14,7 @@ from expertstream.bench.limits import Limits, measure_limits, measure_traffic
 from expertstream.bench.scoring import Crowd, Single
 from expertstream.bench.source import weight_source
 from expertstream.bench.tokens import built_in_token_ids, read_token_ids
-from expertstream.errors import ContextFullError, InputError
+from expertstream.errors import InputError
 from expertstream.platform import system
 from expertstream.runtime.engine import Engine
 
@@ -71,11 +71,7 @@ def measure_model(
     started = time.perf_counter()
     with expertstream.load(source, **knobs) as model:
         load_s = time.perf_counter() - started
-        if count > model.context:
-            raise ContextFullError(
-                f"{count} tokens do not fit the context of {model.context}: "
-                "lower --prefill or --decode"
-            )
+        model._limit.check(count)
         if ids is None:
             ids = built_in_token_ids(model.tokenize, count * sequences)
         if max(ids) >= model.vocabulary_size:

@@ -77,12 +77,9 @@ class Dialogue:
         bar = PromptBar()
         try:
             completion = self._model.chat(messages, progress=bar, **self._options)
-        except ContextFullError:
-            way_on = "/trim or /reset makes room, then /retry sends it" if self._messages else None
-            self._say(
-                f"That does not fit the context of {self._model.context:,} tokens. "
-                f"{way_on or 'Send less'}; or {_LARGER}."
-            )
+        except ContextFullError as error:
+            way_on = " Or /trim or /reset makes room, then /retry sends it."
+            self._say(f"{error}{way_on if self._messages else ''}")
             return
         except InputError as error:
             self._say(f"error: {error}")

@@ -83,9 +83,9 @@ def run(
     deadline = time.monotonic() + PATIENCE if (prompt or files) and not stdin else None
 
     with open_model(source, knobs) as model, PromptBar() as bar:
-        texts = [read_file(path, model.context) for path in files or ()]
+        texts = [read_file(path, model) for path in files or ()]
         if descriptor is not None:
-            texts.append(read_input(descriptor, deadline, model.context))
+            texts.append(read_input(descriptor, deadline, model))
         prompt = _joined(texts, prompt, raw)
         if raw:
             completion = model.generate(prompt, progress=bar, **options)

@@ -49,7 +49,7 @@ def test_ctrl_c_keeps_what_was_said_and_drops_a_message_with_no_answer(typed, pa
 
 def test_a_full_context_has_a_way_on(typed, parrot):
     _, err = typed("a" * 40, "b", "c" * 40, "/trim", "/retry")
-    assert "does not fit the context of 100 tokens. /trim" in err
+    assert "do not fit the context of 100. Give less text" in err and "Or /trim" in err
     assert parrot.prompts[-1] == f"user: b\nassistant: \nuser: {'c' * 40}\n>"
 
 
