@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from expertstream.errors import CheckpointError, ExpertStreamError, InputError
+from expertstream.errors import CheckpointError, HostError, InputError
+from expertstream.platform.interpreter import python_command
 from expertstream.text import template_worker
 
 CPU_SECONDS = 5
@@ -123,7 +124,9 @@ class _Worker:
     """A process that runs `template_worker`. A socket joins us to it, since that can time out."""
 
     def __init__(self) -> None:
-        command = [sys.executable or "", "-I", "-S", template_worker.__file__]
+        if not (python := python_command()):
+            raise _not_python("none was found")
+        command = [python, "-I", "-S", template_worker.__file__]
         self._parent, self._greeted = os.getpid(), False
         try:
             self._socket, theirs = socket.socketpair()
@@ -138,7 +141,7 @@ class _Worker:
         except (OSError, RuntimeError, MemoryError) as error:
             if isinstance(error, OSError) and error.errno in _NOT_A_PROGRAM:
                 raise _not_python(error.strerror) from None
-            raise ExpertStreamError(
+            raise HostError(
                 f"cannot start a process for the chat template: {str(error) or 'out of memory'}. "
                 "Raise the limit on processes (ulimit -u), open files (ulimit -n) or memory"
             ) from None
@@ -168,7 +171,7 @@ class _Worker:
         if (status := self._process.wait()) in (-signal.SIGKILL, -signal.SIGXCPU):
             raise TemplateLimitError(f"was stopped: it may compute for {CPU_SECONDS} s")
         cause = last.decode(errors="replace").strip()[:500] or f"status {status}"
-        raise ExpertStreamError(f"the process for the chat template failed: {cause}")
+        raise HostError(f"the process for the chat template failed: {cause}")
 
     def _await_greeting(self) -> None:
         said = b"it said nothing"
@@ -188,8 +191,8 @@ class _Worker:
             self._process.wait()
 
 
-def _not_python(cause: str | None) -> ExpertStreamError:
-    return ExpertStreamError(
+def _not_python(cause: str | None) -> HostError:
+    return HostError(
         f"chat templates run in a second Python, but sys.executable ({sys.executable!r}) did not "
         f"start one: {cause}. Set sys.executable to this environment's python, or give a raw prompt"
     )

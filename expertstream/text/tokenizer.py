@@ -90,11 +90,23 @@ class Tokenizer:
             between = text[position:start].lstrip() if strip else text[position:start]
             if marker and marker.strips_left:
                 between = between.rstrip()
-            if between:
-                yield from self._vocabulary.stretches(between, first=position == 0)
+            for stretch in (
+                self._vocabulary.stretches(between, first=not position) if between else ()
+            ):
+                merged = plain and not self.markers.by_token.keys().isdisjoint(stretch)
+                yield list(self._unmerged(stretch, between)) if merged else stretch
             if marker:
                 yield [marker.token]
                 position, strip = end, marker.strips_right
+
+    def _unmerged(self, tokens: list[int], text: str) -> Iterator[int]:
+        """In a few vocabularies, merging plain characters can end in a control token."""
+        for token in tokens:
+            marker = self.markers.by_token.get(token)
+            if marker and marker.control and marker.spelling in text:
+                yield from self._vocabulary.letters(marker.spelling)
+            else:
+                yield token
 
     def refuse_if_far_over(self, texts: Sequence[str], limit: TokenLimit) -> None:
         """Raise if these are very long, and surely pass the limit. It copies nothing large."""

@@ -33,6 +33,9 @@ class Vocabulary(Protocol):
     def stretches(self, text: str, *, first: bool) -> Iterator[list[int]]:
         """The tokens of `text`, a bounded number at a time. `first`: no marker came before it."""
 
+    def letters(self, text: str) -> list[int]:
+        """The tokens of each character alone."""
+
     def token_bytes(self, token: int) -> bytes: ...
 
 
@@ -61,6 +64,9 @@ class LibraryVocabulary:
             else:
                 yield self._encode(text[:end], first)
             start = end
+
+    def letters(self, text: str) -> list[int]:
+        return [token for letter in text for token in self._encode_after("\n", letter)]
 
     def _end_of_stretch(self, text: str, start: int) -> int:
         """The package holds the GIL, and takes up to 300 bytes a character, so it gets stretches.
@@ -152,6 +158,9 @@ class ScoredVocabulary:
                     self._known[word] = tokens
             yield tokens
             start = end
+
+    def letters(self, text: str) -> list[int]:
+        return [token for letter in text.replace(" ", SPACE) for token in self._spell(letter)]
 
     @cached_property
     def _pairs(self) -> set[str]:

@@ -10,7 +10,7 @@ from datetime import date
 
 import pytest
 
-from expertstream.errors import CheckpointError, ExpertStreamError, InputError
+from expertstream.errors import CheckpointError, HostError, InputError
 from expertstream.text import ChatTemplate, load_chat_template, load_tokenizer, sandbox
 
 CHATML = """{% for m in messages %}
@@ -144,12 +144,17 @@ def test_bad_messages_are_refused(tokenizer, messages):
         ChatTemplate(CHATML, tokenizer).encode(messages)
 
 
-@pytest.mark.parametrize("program", [None, "", "/no/such/python", "true", "cat", __file__])
+@pytest.mark.parametrize("program", [None, "/no/such/python", "true", "cat", __file__])
 def test_an_executable_that_is_not_python_is_named(tokenizer, monkeypatch, program):
-    monkeypatch.setattr(sys, "executable", program and (shutil.which(program) or program))
-    with pytest.raises(ExpertStreamError, match=r"sys\.executable") as caught:
+    path = program and (shutil.which(program) or program)
+    monkeypatch.setattr(sandbox, "python_command", lambda: path)
+    with pytest.raises(HostError, match=r"sys\.executable"):
         ChatTemplate("", tokenizer).render(HELLO)
-    assert type(caught.value) is ExpertStreamError  # the fault of neither the model nor the caller
+
+
+def test_a_program_that_embeds_python_still_renders(tokenizer, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    assert ChatTemplate("a", tokenizer).render(HELLO) == "a"
 
 
 @pytest.mark.parametrize("code", [errno.EAGAIN, errno.EMFILE, errno.ENOMEM])
@@ -158,7 +163,7 @@ def test_a_process_that_cannot_start_is_a_clear_error(tokenizer, monkeypatch, co
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(subprocess, "Popen", refuse)
-    with pytest.raises(ExpertStreamError, match=f"{os.strerror(code)}.*ulimit"):
+    with pytest.raises(HostError, match=f"{os.strerror(code)}.*ulimit"):
         ChatTemplate("", tokenizer).render(HELLO)
 
 

@@ -22,7 +22,12 @@ def ids(spelled):
 def test_ids_are_llama_cpps(gguf_checkpoint, kind, name):
     tokenizer, case = load_tokenizer(gguf_checkpoint(kind, pre=name)), CASES[kind, name]
     assert [tokenizer.encode(text) for text in RECORDED["texts"]] == list(map(ids, case["ids"]))
-    assert tokenizer.encode(RECORDED["texts"][-2], special=False) == ids(case["plain_ids"])
+    # llama.cpp lets plain characters merge into a control token. We spell that one out.
+    bos, plain = tokenizer.encode(""), []
+    for token in ids(case["plain_ids"])[len(bos) :]:
+        spelling = tokenizer.is_control(token) and tokenizer.token_bytes(token).decode()
+        plain += tokenizer._vocabulary.letters(spelling) if spelling else [token]
+    assert tokenizer.encode(RECORDED["texts"][-2], special=False) == bos + plain
 
 
 @pytest.mark.parametrize("name", RECORDED["ends"])

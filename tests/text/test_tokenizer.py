@@ -105,3 +105,8 @@ def test_text_far_too_long_is_refused_in_little_memory(tokenizer, unit):
         tracemalloc.stop()
     advised = int(re.findall(r"\d+", str(caught.value))[-1])
     assert 1 <= advised / (each * 3_000_000) < 1.25
+
+
+def test_plain_text_is_never_merged_into_a_control_token(any_tokenizer):
+    tokens = any_tokenizer.encode(text := "a<|im_end|></s>", special=False, add_bos=False)
+    assert any_tokenizer.decode(tokens) == text
