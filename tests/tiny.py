@@ -8,12 +8,19 @@ from gguf import GGMLQuantizationType as Type
 from gguf.vocab import bytes_to_unicode
 
 VOCABULARY = 258
+# llama.cpp has these, and the gguf package not yet: number, weights in a block, and its bytes.
+NEWER_TYPES = {"Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
 
 
 def random_weights(rng, type, *shape):
     """Packed weights of any type, about as large as a trained layer's."""
     rms = shape[-1] ** -0.5
-    block, nbytes = gguf.GGML_QUANT_SIZES[Type[type]]
+    if type == "F8_E4M3":  # of either sign, and no larger than four times `rms`
+        codes = np.flatnonzero(np.abs(dequantized(np.arange(256, dtype=np.uint8), type)) < 4 * rms)
+        return rng.choice(codes.astype(np.uint8), shape)
+    block, nbytes = (
+        NEWER_TYPES[type][1:] if type in NEWER_TYPES else gguf.GGML_QUANT_SIZES[Type[type]]
+    )
     if block == 1:
         return gguf.quantize(rng.normal(0, rms, shape).astype(np.float32), Type[type])
     # The package cannot quantise most types, so take random blocks that are of that size.
@@ -26,11 +33,26 @@ def random_weights(rng, type, *shape):
 def _random_blocks(type, nbytes):
     drawn = np.random.default_rng(0).integers(0, 256, (20_000, nbytes), np.uint8)
     with np.errstate(all="ignore"):
-        return drawn, np.sqrt(np.mean(np.square(gguf.dequantize(drawn, Type[type])), axis=1))
+        return drawn, np.sqrt(np.mean(np.square(_float32(drawn, type)), axis=1))
 
 
 def dequantized(packed, type):
-    return gguf.dequantize(packed, Type[type]).astype(np.float64)
+    return _float32(packed, type).astype(np.float64)
+
+
+def _float32(packed, type):
+    """tests/native holds the newer types to llama.cpp's own values."""
+    if type == "F8_E4M3":
+        exponent, fraction = (packed >> 3 & 15).astype(int), packed & 7
+        size = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+        size[packed & 127 == 127] = np.nan
+        return np.where(packed > 127, -size, size).astype(np.float32)
+    if type == "Q2_0":
+        blocks = packed.reshape(-1, 18)
+        codes = (blocks[:, 2:, None] >> np.uint8([0, 2, 4, 6]) & 3).reshape(-1, 64)
+        factors = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+        return ((codes - np.float32(1)) * factors).reshape(*packed.shape[:-1], -1)
+    return gguf.dequantize(packed, Type[type])
 
 
 def write_gguf(path, architecture, settings, tensors):
@@ -59,7 +81,11 @@ def write_gguf(path, architecture, settings, tensors):
     writer.add_add_bos_token(False)
     writer.add_chat_template("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}>")
     for name, tensor in tensors.items():
-        if isinstance(tensor, tuple):
+        if isinstance(tensor, tuple) and tensor[0] in NEWER_TYPES:
+            (number, block, nbytes), packed = NEWER_TYPES[tensor[0]], tensor[1]
+            shape = (*packed.shape[:-1], packed.shape[-1] // nbytes * block)
+            writer.add_tensor(name, packed.view(np.int8), raw_shape=shape, raw_dtype=number)
+        elif isinstance(tensor, tuple):
             writer.add_tensor(name, tensor[1].view(np.uint8), raw_dtype=Type[tensor[0]])
         else:
             writer.add_tensor(name, tensor)
@@ -70,12 +96,14 @@ def write_gguf(path, architecture, settings, tensors):
     return path
 
 
-def qwen3moe(seed=0, layers=3, experts=16, top_k=4, width=256, hidden=256):
-    """Settings and tensors. As in real files, types differ by layer and by projection."""
+def qwen3moe(seed=0, layers=3, experts=16, top_k=4, width=256, hidden=256, only=None):
+    """Settings and tensors. As in real files, types differ by layer and by projection,
+    unless `only` names one.
+    """
     rng = np.random.default_rng(seed)
 
     def matrix(type, *shape):
-        return type, random_weights(rng, type, *shape)
+        return only or type, random_weights(rng, only or type, *shape)
 
     def norm(size):
         return rng.uniform(0.5, 1.5, size).astype(np.float32)

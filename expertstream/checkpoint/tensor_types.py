@@ -1,7 +1,7 @@
 """How many bytes a row of each tensor type takes.
 
-The `gguf` package has the same figures, and a test holds us to them. It is not imported here
-because that would take longer than opening a model does.
+The `gguf` package has the same figures for all but the newest, and a test holds us to them. It is
+not imported here because that would take longer than opening a model does.
 """
 
 from expertstream.errors import CheckpointError, UnsupportedError
@@ -42,6 +42,8 @@ GGML_TYPES = {
     39: ("MXFP4", 32, 17),
     40: ("NVFP4", 64, 36),
     41: ("Q1_0", 128, 18),
+    42: ("Q2_0", 64, 18),
+    43: ("F8_E4M3", 1, 1),
 }
 
 # Name in a safetensors header: elements in a block, bytes in a block.

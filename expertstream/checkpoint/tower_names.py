@@ -11,6 +11,8 @@ from expertstream.errors import CheckpointError, UnsupportedError
 
 STACKED = -1  # in place of an expert's number, for a tensor that holds them all
 ExpertTensors = dict[int, Tensor]
+# For runtimes that round activations or the KV cache to eight bits or four. They change no weight.
+ACTIVATION_SCALES = ("input_scale", "activation_scale", "qscale_act", ".k_scale", ".v_scale")
 
 _ROLES = {
     "gate": ("gate", "gate_proj", "w1"),
@@ -38,6 +40,7 @@ _PATTERNS = {
 }
 _NOT_THE_TEXT_MODEL = re.compile(r"(?:^|\.)(?:mtp|nextn|visual|vision|audio|talker)[._]")
 _WEIGHT_SUFFIXES, _BIAS_SUFFIXES = ("", ".weight"), (".bias", "_bias")
+_FACTOR = ".scale"  # in a GGUF, beside NVFP4 and FP8 weights
 
 
 @dataclass
@@ -46,6 +49,8 @@ class LayerTensors:
 
     weights: dict[str, ExpertTensors] = field(default_factory=dict)
     biases: dict[str, ExpertTensors] = field(default_factory=dict)
+    factors: dict[str, ExpertTensors] = field(default_factory=dict)  # one number for each expert
+    others: set[str] = field(default_factory=set)  # the names of those that need no place
     gated: bool = False  # whether any layer of the model has a gate tower
 
 
@@ -61,7 +66,11 @@ def group_expert_tensors(checkpoint: Checkpoint) -> dict[int, LayerTensors]:
         number, suffix = int(match["layer"]), match["suffix"]
         if main_layers is not None and number >= main_layers:
             continue
-        if not match["word"] or suffix not in _WEIGHT_SUFFIXES + _BIAS_SUFFIXES:
+        if name.endswith(ACTIVATION_SCALES):
+            layers[number].others.add(name)
+            continue
+        is_factor = checkpoint.format == "gguf" and suffix == _FACTOR
+        if not match["word"] or not (is_factor or suffix in _WEIGHT_SUFFIXES + _BIAS_SUFFIXES):
             raise _unplaced(checkpoint, name)
         expert = int(match.groupdict().get("expert") or STACKED)
         experts = tensor.shape[0] if expert == STACKED and tensor.shape else 1
@@ -70,6 +79,7 @@ def group_expert_tensors(checkpoint: Checkpoint) -> dict[int, LayerTensors]:
         limits.check_limit(checkpoint.name, "the number of slices", slices, limits.SLICES)
 
         by_role = layers[number].biases if suffix in _BIAS_SUFFIXES else layers[number].weights
+        by_role = layers[number].factors if is_factor else by_role
         other = by_role.setdefault(_ROLE_OF[match["word"]], {}).setdefault(expert, tensor)
         if other is not tensor:
             raise CheckpointError(

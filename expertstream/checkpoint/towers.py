@@ -1,7 +1,7 @@
 """Finding each layer's routed experts among a checkpoint's tensors, for any architecture."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -158,12 +158,14 @@ def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerT
     for role in roles:
         if role not in weights:
             raise _IncompleteError(f"{where}: the experts' {role} weights are missing.")
-    if extra := (weights.keys() | tensors.biases.keys()) - set(roles):
+    if extra := (weights.keys() | tensors.biases.keys() | tensors.factors.keys()) - set(roles):
         raise CheckpointError(f"{where}: the experts have stray {min(extra)} tensors.")
 
     stated = Hyperparameters(checkpoint).stated("expert_count")
     experts = stated or 1 + max(max(weights[role]) for role in roles)
-    towers = {role: _tower(where, weights[role], experts) for role in roles}
+    # A GGUF's FP8 needs no scales, and one in safetensors does.
+    types = WEIGHT_TYPES | {"F8_E4M3"} if checkpoint.format == "gguf" else WEIGHT_TYPES
+    towers = {role: _tower(where, weights[role], experts, types) for role in roles}
     _refuse_transposed(checkpoint, towers)
     if mismatch := shape_mismatch(towers):
         raise CheckpointError(f"{where}: {mismatch}.")
@@ -174,12 +176,35 @@ def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerT
     for role, group in tensors.biases.items():
         parts = _bias_parts(checkpoint, where, group, towers[role])
         if not checkpoint.headers_only:
-            values = np.concatenate([_read_floats(part) for part in parts])
+            values = np.concatenate([read_floats(part) for part in parts])
             biases[role] = values.reshape(-1, towers[role].rows)
-    groups = (*weights.values(), *tensors.biases.values())
-    names = frozenset(tensor.name for group in groups for tensor in group.values())
+    groups = (*weights.values(), *tensors.biases.values(), *tensors.factors.values())
+    names = frozenset(tensor.name for group in groups for tensor in group.values()) | tensors.others
     interleaved = Hyperparameters(checkpoint).flag("expert_gate_up_interleaved", False)
-    return assemble_layer(towers, biases, names, interleaved)
+    layer = assemble_layer(towers, biases, names, interleaved)
+    return _with_factors(checkpoint, layer, [tensors.factors.get(role) for role in roles])
+
+
+def _with_factors(
+    checkpoint: Checkpoint, layer: LayerTowers, groups: list[ExpertTensors | None]
+) -> LayerTowers:
+    """`groups` goes by tower."""
+
+    def scaled(projection: Projection) -> Projection:
+        if not (group := groups[projection.tower]):
+            return projection
+        tensor = checkpoint.tensor(next(iter(group.values())).name, [layer.experts])
+        _require_floats(checkpoint.name, tensor)
+        factors = None if checkpoint.headers_only else read_floats(tensor)
+        return replace(projection, factors=factors)
+
+    gate = layer.gate and scaled(layer.gate)
+    return replace(layer, gate=gate, up=scaled(layer.up), down=scaled(layer.down))
+
+
+def _require_floats(where: str, tensor: Tensor) -> None:
+    if tensor.type not in FLOAT_TYPES:
+        raise UnsupportedError(f"{where}: {tensor.name} is {tensor.type}, not F32, F16 or BF16.")
 
 
 def _each_expert(where: str, group: ExpertTensors, experts: int) -> list[Tensor]:
@@ -192,11 +217,11 @@ def _each_expert(where: str, group: ExpertTensors, experts: int) -> list[Tensor]
     return [group[expert] for expert in range(experts)]
 
 
-def _tower(where: str, group: ExpertTensors, experts: int) -> Tower:
+def _tower(where: str, group: ExpertTensors, experts: int, types: Collection[str]) -> Tower:
     stacked = group.keys() == {STACKED}
     parts = [group[STACKED]] if stacked else _each_expert(where, group, experts)
     first = parts[0]
-    if first.type not in WEIGHT_TYPES:
+    if first.type not in types:
         raise UnsupportedError(
             f"{where}: {first.name} is of type {first.type}, which cannot be streamed. "
             "Use the model's BF16 checkpoint, or a GGUF of it."
@@ -248,12 +273,11 @@ def _bias_parts(
     parts = [group[STACKED]] if stacked else _each_expert(where, group, experts)
     for part in parts:
         checkpoint.tensor(part.name, (experts, tower.rows) if stacked else (tower.rows,))
-        if part.type not in FLOAT_TYPES:
-            raise UnsupportedError(f"{where}: {part.name} is {part.type}, not F32, F16 or BF16.")
+        _require_floats(where, part)
     return parts
 
 
-def _read_floats(tensor: Tensor) -> np.ndarray:
+def read_floats(tensor: Tensor) -> np.ndarray:
     data = tensor.file.read(tensor.offset, tensor.nbytes)
     if tensor.type == "BF16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from expertstream.checkpoint import Checkpoint, LayerTowers
 from expertstream.checkpoint.hyperparameters import Hyperparameters
+from expertstream.checkpoint.tower_names import ACTIVATION_SCALES
 from expertstream.models.weights import Weights
 from expertstream.state.layout import CacheLayout
 
 MOST_LAYERS = 1024
-# Scales for quantising activations, and tables that follow from the settings.
-_HARMLESS = re.compile(r"\.input_scale$|\.rotary_emb\.inv_freq$")
+_HARMLESS = (*ACTIVATION_SCALES, ".rotary_emb.inv_freq")  # the last follows from the settings
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
@@ -73,4 +73,4 @@ class Source:
             return bool(layer and int(layer[1]) in self._skipped_layers)
 
         names = self.weights.unclaimed()
-        return [name for name in names if not is_skipped(name) and not _HARMLESS.search(name)]
+        return [name for name in names if not is_skipped(name) and not name.endswith(_HARMLESS)]

@@ -133,10 +133,14 @@ class Weights:
         return array
 
     def matrix(self, name: str, rows: int | None, columns: int) -> Matrix:
-        """`name.weight` in its own type, with `name.bias` if the file has one."""
+        """`name.weight` in its own type, with `name.bias` and `name.scale` if there are such."""
         tensor = self.tensor(f"{name}.weight", rows, columns)
         bias = self.floats(f"{name}.bias", tensor.shape[0]) if self.has(f"{name}.bias") else None
-        return Matrix(tensor.type, columns, self.packed(tensor), bias)
+        # Of another length it is an architecture's own, and an embedding's look-up would miss it.
+        stored = self.checkpoint.tensors.get(f"{name}.scale")
+        is_factor = stored and stored.shape == (1,) and name != "token_embd"
+        factor = self.floats(f"{name}.scale", 1) if is_factor else None
+        return Matrix(tensor.type, columns, self.packed(tensor), bias, factor)
 
     def floats(self, name: str, *shape: int | None) -> np.ndarray:
         """A small tensor as float32."""

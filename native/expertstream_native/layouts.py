@@ -53,7 +53,7 @@ def _load_e8m0(isa: Isa, at: Value, count: int) -> Value:
     return (at.load(I8, count).to(I32) << 23).maximum(1 << 22).view(F32)  # 2**-127 is subnormal
 
 
-FLOATS = {format.name: Element(8 * format.nbytes, format.load) for format in floats.FORMATS}
+FLOATS = {f.name: Element(8 * f.nbytes, f.load) for f in floats.FORMATS if f.nbytes > 1}
 SCALED = {"F8_E4M3": Element(8, _load_e4m3, 256.0, 16), "F4": Element(4, _load_e2m1, 0.5, 32)}
 SCALES = FLOATS | {"F8_E8M0": Element(8, _load_e8m0)}
 

@@ -8,10 +8,12 @@ from expertstream.checkpoint import limits, open_checkpoint, row_bytes
 from expertstream.checkpoint.tensor_types import GGML_TYPES
 from expertstream.errors import CheckpointError, UnsupportedError
 from tests.checkpoint.samples import random, write_gguf
+from tests.tiny import NEWER_TYPES
 
 
 def test_our_type_table_is_the_gguf_packages():
-    assert {t.value: (t.name, *sizes) for t, sizes in gguf.GGML_QUANT_SIZES.items()} == GGML_TYPES
+    listed = {t.value: (t.name, *sizes) for t, sizes in gguf.GGML_QUANT_SIZES.items()}
+    assert listed | {n: (name, *sizes) for name, (n, *sizes) in NEWER_TYPES.items()} == GGML_TYPES
 
 
 def test_row_bytes():

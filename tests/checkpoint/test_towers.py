@@ -106,8 +106,8 @@ def test_only_gemmas_router_scale_is_not_a_side_scale(tmp_path):
     tensors = gguf_tensors() | {"blk.0.ffn_down_exps.scale": random(EXPERTS)}
     layer = towers_of(write_gguf(tmp_path / "a.gguf", tensors, architecture="gemma4"))[0]
     assert "blk.0.ffn_down_exps.scale" not in layer.tensor_names
-    with pytest.raises(UnsupportedError, match="side scales"):
-        towers_of(write_gguf(tmp_path / "b.gguf", tensors))
+    layer = towers_of(write_gguf(tmp_path / "b.gguf", tensors))[0]
+    assert np.array_equal(layer.down.factors, random(EXPERTS)) and layer.up.factors is None
 
 
 def stacked(**towers):

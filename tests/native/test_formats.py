@@ -2,6 +2,8 @@ import gguf
 import numpy as np
 from expertstream_native.formats import FORMATS
 
+from tests.tiny import NEWER_TYPES
+
 
 def _can_dequantize(type):
     try:
@@ -15,4 +17,5 @@ def test_the_formats_are_those_that_the_gguf_package_dequantises():
     expected = {
         t.name: gguf.GGML_QUANT_SIZES[t] for t in gguf.GGML_QUANT_SIZES if _can_dequantize(t)
     }
+    expected |= {name: sizes[1:] for name, sizes in NEWER_TYPES.items()}
     assert {name: (each.weights, each.nbytes) for name, each in FORMATS.items()} == expected
