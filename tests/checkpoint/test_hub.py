@@ -15,7 +15,7 @@ import expertstream
 from expertstream.checkpoint import find_towers, open_checkpoint, open_headers
 from expertstream.checkpoint.hub import download
 from expertstream.checkpoint.names import HubName, parse_name
-from expertstream.errors import CheckpointError, ReadError
+from expertstream.errors import BudgetError, CheckpointError, ReadError, UnsupportedError
 from tests.checkpoint.mock_hub import mock_hub
 from tests.checkpoint.samples import (
     as_bytes,
@@ -158,6 +158,20 @@ def large(hub):
 def downloaded(name="org/repo"):
     with open_checkpoint(name) as checkpoint:
         return checkpoint.files[0].path.read_bytes()
+
+
+@pytest.mark.parametrize("fault", ["architecture", "type", "budget"])
+def test_a_model_that_cannot_run_costs_under_a_hundredth_of_its_bytes(hub, tiny_gguf, fault):
+    data = tiny_gguf.read_bytes()
+    if fault == "architecture":
+        data = data.replace(b"qwen3moe", b"novelmoe")
+    elif fault == "type":  # after the name come the rank and two sizes
+        at = data.index(b"blk.0.attn_q.weight") + len("blk.0.attn_q.weight") + 20
+        data = data[:at] + b"\x8a" + data[at + 1 :]
+    (hub.repo / "m.gguf").write_bytes(data)
+    with pytest.raises(BudgetError if fault == "budget" else UnsupportedError, match=fault):
+        expertstream.load("org/repo", memory="20M", threads=1)
+    assert hub.sent["m.gguf"] < len(data) / 100 and not hub.cache.exists()
 
 
 def test_a_model_that_can_run_is_downloaded_and_runs(hub, tiny_gguf):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from expertstream.checkpoint import find_towers, open_checkpoint, tower_files
-from expertstream.errors import CheckpointError, UnsupportedError
+from expertstream.errors import CheckpointError
 from tests.checkpoint.samples import (
     EXPERTS,
     HIDDEN,
