@@ -145,7 +145,7 @@ class _State:
     """What the engine's cache holds, for as long as this sequence has it."""
 
     def __init__(self, engine: TorchEngine) -> None:
-        self._engine, self.marks = engine, set[int]()
+        self._engine, self.marks, self.anchor = engine, set[int](), 0
         self._first_output = 0  # the position from which logits are wanted
 
     @property
