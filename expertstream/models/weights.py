@@ -8,7 +8,6 @@ type that we cannot run, is noted and gets a stand-in, so that one build finds t
 import math
 import re
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from expertstream_native.formats import FORMATS
@@ -19,6 +18,7 @@ from expertstream.compute.native import Native
 from expertstream.errors import CheckpointError
 from expertstream.kernels.linear import Matrix
 from expertstream.platform.memory import HUGE_PAGE, Region, array_bytes, round_up
+from expertstream.platform.threads import for_each
 
 _READ_BYTES, _READ_THREADS = 16 << 20, 4
 ON_DISK = {"per_layer_token_embd.weight"}  # may be a hundred GB, and is only ever read by the row
@@ -159,8 +159,7 @@ class Weights:
             for tensor, array in self._reads
             for start in range(0, tensor.nbytes, _READ_BYTES)
         ]
-        with ThreadPoolExecutor(_READ_THREADS) as threads:
-            list(threads.map(lambda piece: piece[0].read_into(*piece[1:]), pieces))
+        for_each("load", lambda piece: piece[0].read_into(*piece[1:]), pieces, _READ_THREADS)
         for conversion in self._conversions:
             conversion(native)
 
