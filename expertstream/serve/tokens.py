@@ -7,6 +7,9 @@ from expertstream.model import Model
 from expertstream.serve.failures import invalid
 from expertstream.serve.protocols.openai import spelling
 from expertstream.serve.schema import Body, Items, Json, only, parse
+from expertstream.text import TokenLimit
+
+MOST_TOKENS = 131_072  # for a prompt, unless the context is longer
 
 
 class TokenizeBody(Body):
@@ -31,7 +34,9 @@ def tokenize(model: Model, given: Json) -> Json:
     """A prompt may be longer than the context, since clients cut long texts by their tokens."""
     body, tokenizer = parse(TokenizeBody, given), model.tokenizer
     if body.messages is None and body.prompt is not None:
-        tokens = tokenizer.encode(body.prompt, add_bos=None if body.add_special_tokens else False)
+        limit = TokenLimit(max(model.context, MOST_TOKENS), lambda _: "Send it in parts.")
+        add_bos = None if body.add_special_tokens else False
+        tokens = tokenizer.encode(body.prompt, add_bos=add_bos, limit=limit)
     elif body.messages is not None and body.prompt is None:
         arguments = body.chat_template_kwargs
         tokens = model.chat_prompt(body.messages, tools=body.tools, template_arguments=arguments)
