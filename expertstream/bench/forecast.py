@@ -1,6 +1,5 @@
 """What to expect of a model on this machine, from its headers and a few seconds of probes."""
 
-import bisect
 import contextlib
 import functools
 import os
@@ -13,17 +12,16 @@ from typing import NamedTuple
 
 from expertstream.bench.probes import PROBE_BYTES, KernelProbe, disk_bandwidth
 from expertstream.checkpoint import Checkpoint, ModelFile, open_headers, tower_files
-from expertstream.errors import BudgetError, CheckpointError, SettingsError
+from expertstream.errors import CheckpointError, SettingsError
 from expertstream.kernels.attention import PAGE
 from expertstream.runtime import host
 from expertstream.runtime.engine import KV_SHARE, Engine
-from expertstream.runtime.plan import LEAST_CONTEXT, Machine, Needs, Plan, layout_within, make_plan
+from expertstream.runtime.plan import LEAST_CONTEXT, Needs, Plan, layout_within, least_budget
 from expertstream.settings import Settings
 from expertstream.store.arena import arena_bytes
 from expertstream.store.layout import Layout
 
 PROMPT_TOKENS, CONTEXT_IN_USE = 512, 576  # the speeds are for bench's default run
-BUDGET_STEP = 16 << 20
 
 # Allowances for what the probes leave out. docs/PLANNING.md compares the result with `bench`.
 SMALL_OPERATIONS = 1.15  # norms, activations and the joins between parallel jobs
@@ -89,7 +87,9 @@ def forecast(source: str, settings: Settings, work: Workload | None = None) -> F
             needs = engine.needs()
             plan = host.plan_here(needs, settings)
             shortest = min(settings.context or LEAST_CONTEXT, plan.context)
-            smallest = smallest_budget(needs, replace(settings, context=shortest), host.measure())
+            smallest = least_budget(
+                needs, replace(settings, context=shortest, stream=True), host.measure()
+            )
             full = _store_beside(plan.cache_bytes + plan.scratch_bytes, plan, needs, settings)
             parts = {
                 "process": plan.process_bytes,
@@ -125,23 +125,6 @@ def _store_beside(lent: int, plan: Plan, needs: Needs, settings: Settings) -> La
     if not plan.layout or settings.slots:
         return plan.layout
     return layout_within(max(plan.shared_bytes - lent, plan.least_store_bytes), needs, settings)
-
-
-def smallest_budget(needs: Needs, settings: Settings, machine: Machine) -> int:
-    """With a step to spare, since the next process will not be exactly as large as this one."""
-
-    def works(steps: int) -> bool:
-        try:
-            make_plan(
-                needs,
-                replace(settings, memory=steps * BUDGET_STEP, stream=True, slots=None),
-                machine,
-            )
-        except BudgetError:
-            return False
-        return True
-
-    return (bisect.bisect_left(range(1 << 20), True, lo=1, key=works) + 1) * BUDGET_STEP
 
 
 def assumed_hit_rate(cached_share: float, experts: int, top_k: float) -> float:

@@ -1,7 +1,7 @@
 """`expertstream plan`: where the memory will go and how fast it will be, before any download."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,7 +15,7 @@ from expertstream.settings import format_size, resolve, variable
 if TYPE_CHECKING:
     from expertstream.bench.forecast import Forecast, JobTime
 
-_ROOM_TO_SERVE = 128 << 20  # so that a grouped plan still fits beside the server's libraries
+_SPARE_BYTES = 48 << 20  # so that a model which fits in memory now still does in another process
 
 
 def _count(help: str) -> Any:
@@ -35,14 +35,20 @@ def plan(
 ) -> None:
     """Show the memory plan and the expected speed. A hub model is not downloaded."""
     from expertstream.bench.forecast import Workload, forecast
+    from expertstream.platform.memory import round_up
+    from expertstream.serve.limits import serving_bytes
 
     work = Workload(sequences, prefill, decode) if sequences else None
-    result = forecast(source, resolve(**knobs), work)
-    lines = _lines_to_paste(result, source, knobs)
+    settings = resolve(**knobs)
+    result = forecast(source, settings, work)
+    # The budgets that we name must do for every command, and `serve` needs the most.
+    serving = round_up(serving_bytes(settings.parallel), 1 << 20)
+    result = replace(result, smallest_budget_bytes=result.smallest_budget_bytes + serving)
+    lines = _lines_to_paste(result, source, knobs, serving)
     if as_json:
-        write_json({**asdict(result), "lines": lines})
+        write_json({**asdict(result), "serving_bytes": serving, "lines": lines})
         return
-    _show(result)
+    _show(result, serving)
     if result.job:
         _show_job(result.job)
     write_line("\nTo run it so:\n")
@@ -50,14 +56,14 @@ def plan(
         write_line(line)
 
 
-def _lines_to_paste(result: "Forecast", source: str, knobs: Knobs) -> list[str]:
-    memory = min(result.budget_bytes, result.memory_bytes + _ROOM_TO_SERVE)
+def _lines_to_paste(result: "Forecast", source: str, knobs: Knobs, serving: int) -> list[str]:
+    memory = min(result.budget_bytes, result.memory_bytes + serving + _SPARE_BYTES)
     chosen = {"memory": f"{memory >> 20}M", **knobs}
     exports = [f"export {variable(name)}={shlex.quote(str(v))}" for name, v in chosen.items()]
     return [*exports, f"expertstream chat {shlex.quote(source)}"]
 
 
-def _show(result: "Forecast") -> None:
+def _show(result: "Forecast", serving: int) -> None:
     from expertstream.bench.forecast import PROMPT_TOKENS
 
     towers, speed = result.tower_bytes, result.speed
@@ -88,7 +94,8 @@ def _show(result: "Forecast") -> None:
         )
     write_line(
         f"\nThe smallest budget that works, with a context of {result.smallest_budget_context} "
-        f"tokens, is {result.smallest_budget_bytes >> 20}M.\n"
+        f"tokens, is {result.smallest_budget_bytes >> 20}M. Only `serve` needs the last "
+        f"{serving >> 20}M of that.\n"
     )
     rows = [
         ("prompt", f"about {speed.prefill_tok_s:.0f} tok/s, for {PROMPT_TOKENS} tokens"),

@@ -20,8 +20,7 @@ from expertstream.runtime.recordings import (
 from expertstream.runtime.runner import Runner
 from expertstream.settings import Settings
 from expertstream.state.cache import Cache, sequence_bytes
-from expertstream.state.disk import DiskPrefixes, root_key
-from expertstream.state.files import Folder
+from expertstream.state.disk import open_prefixes
 from expertstream.state.sequence import SequenceState
 from expertstream.text import tokenizer_memory_estimate
 
@@ -65,15 +64,12 @@ class Engine:
         )
 
     def load(self) -> None:
-        runner, settings, disk = self.runner, self.runner.settings, None
+        runner, settings = self.runner, self.runner.settings
         runner.open(self.needs())
         self.context, self.recordings.path = runner.plan.context, runner.path
         runner.resources.callback(self.recordings.close)
-        if settings.prefix_dir:
-            root = root_key(self.checkpoint, runner.processor.native.isa.name)
-            disk = DiskPrefixes(
-                Folder(settings.prefix_dir, settings.prefix_bytes), root, self.layout
-            )
+        isa = runner.processor.native.isa.name
+        disk = open_prefixes(self.checkpoint, isa, self.layout, settings)
         self._room = runner.ledger.spare
         self.cache = Cache(
             self.layout, runner.ledger, self._room, self.context, settings.snapshots, disk

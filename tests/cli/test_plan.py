@@ -20,7 +20,7 @@ def test_the_plan_is_the_one_that_load_makes(cli, tiny_gguf):
     assert (plan["path"], plan["slots"], plan["context"]) == ("streamed", 40, 300)
     assert sum(plan["parts"].values()) <= plan["memory_bytes"] <= plan["budget_bytes"]
     assert 0 < plan["speed"]["assumed_hit_rate"] < 1
-    smallest = plan["smallest_budget_bytes"]
+    smallest = plan["smallest_budget_bytes"] - plan["serving_bytes"]
     expertstream.load(tiny_gguf, memory=smallest, context=300).close()
     with pytest.raises(expertstream.ExpertStreamError, match="too small"):
         expertstream.load(tiny_gguf, memory=smallest - (64 << 20), context=300)
