@@ -2,7 +2,7 @@
 
     python scripts/fuzz_parsers.py TARGET [--seconds 300] [--finds FOLDER]
 
-The targets are in tests/fuzzing/targets.py. An input may be read or refused. One that raises
+The targets are in tests/fuzzing/*targets.py. An input may be read or refused. One that raises
 anything else, takes 10 s or takes 1 GiB is saved among the finds, where the tests replay it.
 """
 
@@ -26,6 +26,7 @@ from expertstream.errors import ExpertStreamError
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
+from tests.fuzzing import text_targets  # noqa: E402, F401
 from tests.fuzzing.targets import TARGETS  # noqa: E402
 
 ODD_VALUES = [

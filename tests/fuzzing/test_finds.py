@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from expertstream.errors import ExpertStreamError
+from tests.fuzzing import text_targets  # noqa: F401
 from tests.fuzzing.targets import TARGETS
 
 FINDS = Path(__file__).with_name("finds")
