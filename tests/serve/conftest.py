@@ -144,8 +144,8 @@ def serve_process():
     """The command itself."""
     with contextlib.ExitStack() as stack:
 
-        def start(source, *flags, key=None):
-            command = [sys.executable, "-m", "expertstream", "serve", source, "--port", "0", *flags]
+        def start(*arguments, key=None):
+            command = [sys.executable, "-m", "expertstream", "serve", *arguments]
             process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
             stack.enter_context(process)
             stack.callback(process.kill)

@@ -20,7 +20,7 @@ WEATHER = {
 
 @pytest.mark.real
 def test_the_official_client_against_a_server_process(serve_process):
-    served = serve_process(GRANITE, "--api-key", "sesame", key="sesame")
+    served = serve_process(GRANITE, "--port", "0", "--api-key", "sesame", key="sesame")
     question, greedy = "What is the capital of France?", {"temperature": 0, "max_tokens": 80}
     (plain,) = served.chat(question, **greedy).choices
     assert "Paris" in plain.message.content

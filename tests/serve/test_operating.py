@@ -198,11 +198,17 @@ def test_figures_follow_requests_and_a_resize(serve, model):
     assert found["expertstream_store_slots",] == resized["store"]["slots"]
 
 
-def test_the_command_takes_its_key_from_a_variable_and_ends_on_sigterm(
+def test_the_command_takes_its_settings_from_variables_and_ends_on_sigterm(
     serve_process, tiny_gguf, monkeypatch
 ):
     monkeypatch.setenv(variable("api_key"), "sesame")
-    served = serve_process(str(tiny_gguf), "--threads", "1", key="sesame")
+    monkeypatch.setenv(variable("model"), str(tiny_gguf))
+    monkeypatch.setenv(variable("port"), "0")
+    monkeypatch.setenv(variable("origins"), "http://a.example, HTTPS://B.example:443/")
+    served = serve_process("--threads", "1", key="sesame")
+    assert served.port != 8000
+    allowed = served.start("/health", Origin="https://b.example").getresponse().headers
+    assert allowed["access-control-allow-origin"] == "https://b.example"
     assert served.call("/stats")[0] == 401
     assert served.chat(max_tokens=3, logit_bias={257: -100}).usage.completion_tokens == 3
     served.process.send_signal(signal.SIGTERM)

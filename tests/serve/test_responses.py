@@ -90,6 +90,12 @@ def test_allowed_tools_are_the_only_ones_offered(served, script):
     assert script.prompts == ["p by <tool_call>\nuser: Hi>"]
 
 
+def test_tools_may_come_in_the_input(served, script):
+    more = {"type": "additional_tools", "role": "developer", "tools": [PATCH]}
+    served.client.responses.create(model="any", input=[more, *HI], tools=[F])
+    assert script.prompts == ["f by <tool_call>\np by <tool_call>\nuser: Hi>"]
+
+
 def test_a_cut_answer_is_incomplete_and_usage_has_cached_tokens(ask, model):
     options = {"max_output_tokens": 2, "extra_body": {"logit_bias": {model.tokenize("A")[0]: 100}}}
     found = [ask("x" * 90, **options) for _ in range(2)][1]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from expertstream.generate.reply import Answer
 from expertstream.serve.failures import ApiError, invalid, unsupported
@@ -77,6 +77,20 @@ class ResponsesBody(ConversationBody):
     reasoning: Effort = Field(default_factory=Effort)
     text: Text = Field(default_factory=Text)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_all_tools(cls, given: Json) -> Json:
+        """An input may bring tools too, but chat templates have one place for them."""
+        items, tools = given.get("input"), given.get("tools") or []
+        if not (isinstance(items, list) and isinstance(tools, list)):
+            return given
+        tools = list(tools)
+        for item in items:
+            match item:
+                case {"type": "additional_tools", "tools": list(more)}:
+                    tools += more
+        return given | {"tools": tools}
+
 
 def _messages(body: ResponsesBody, toolbox: Toolbox) -> list[Json]:
     history = History()
@@ -101,6 +115,8 @@ def _messages(body: ResponsesBody, toolbox: Toolbox) -> list[Json]:
                 history.result(item.get("call_id"), text_in(item.get("output"), f"{where}.output"))
             case "item_reference":
                 raise unsupported(where, f"{where} is a reference to an item; {_STATELESS}")
+            case "additional_tools":
+                pass
             case other:
                 note_ignored("kind of item", other)
     if not history.messages:
