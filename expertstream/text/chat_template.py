@@ -73,6 +73,10 @@ class ChatTemplate:
             )
         return self._habits[source]
 
+    def stop_clock(self, moment: str) -> None:
+        """Many templates write today's date. From now on it is that of this time, in ISO 8601."""
+        self._variables["clock stopped at"] = moment
+
     def close(self) -> None:
         self._sandbox.close()
 

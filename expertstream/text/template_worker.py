@@ -32,8 +32,8 @@ def _raise_exception(message: object) -> NoReturn:
     raise RefusedError(message)
 
 
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
+def _strftime_now(format: str, stopped_at: str | None = None) -> str:
+    return (datetime.fromisoformat(stopped_at) if stopped_at else datetime.now()).strftime(format)
 
 
 def _tojson(
@@ -97,6 +97,8 @@ def _answer(request: dict[str, Any], variables: dict[str, Any]) -> dict[str, str
 
     try:
         pieces, room = [], request["characters"]
+        if moment := variables.pop("clock stopped at", None):
+            variables["strftime_now"] = lambda format: _strftime_now(format, moment)
         for piece in _compiled(request["source"]).generate(variables):
             room -= len(piece)
             if room < 0:
