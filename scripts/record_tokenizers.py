@@ -1,7 +1,7 @@
 """Checks our tokenizers against llama.cpp's. Needs `pip install llama-cpp-python`.
 
     python scripts/record_tokenizers.py record             rewrite tests/text/data/llama_cpp.json
-    python scripts/record_tokenizers.py fuzz               random text, for every pre-tokenizer
+    python scripts/record_tokenizers.py fuzz [NAME...]     random text, for these families or all
     python scripts/record_tokenizers.py compare FILE...    random text, on real GGUF vocabularies
     python scripts/record_tokenizers.py granite FILE       rewrite tests/text/data/granite.json
 
@@ -54,6 +54,7 @@ END_CASES = {
     "llama3": ["<|end_of_text|>", "<|start_header_id|>", "<|eot_id|>", "<|eom_id|>"],
     "gemma4": ["<eos>", "<|turn>", "<turn|>", "<|tool_response>", "</s>"],
     "granite": ["<|end_of_text|>", "<fim_pad>", "<reponame>", "<|end_of_role|>"],
+    "flint": ["<|endoftext|>", "<|user|>", "<|assistant|>", "<|observation|>"],
     "others": ["<｜end▁of▁sentence｜>", "<｜User｜>", "[e~[", "[EOS]", "[EOT]", "<end_of_turn>"],
 }
 
@@ -157,7 +158,8 @@ def record():
     ends = {}
     for name, spellings in END_CASES.items():
         tokens = ["<stop>", *spellings, "a", "b", "ab", "Ċ"]
-        keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": ["a b"]}
+        pre = name if name == "flint" else "gpt-2"
+        keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": ["a b"]}
         keys |= {"bos_token_id": 0, "eos_token_id": 0}
         ends[name] = {"keys": keys, "end_tokens": end_tokens(oracle_for(keys))}
     write("llama_cpp.json", {"vocabularies": trained, "cases": list(cases.values()), "ends": ends})
@@ -168,7 +170,10 @@ def agrees(name, ours, oracle, texts):
         text
         for text in texts
         for special in (True, False)
-        if ours.encode(text, special=special) != oracle.tokenize(text.encode(), special=special)
+        if ours.encode(text, special=special)
+        != (ids := oracle.tokenize(text.encode(), special=special))
+        # Where llama.cpp merges plain text into a control token, we do not.
+        and (special or not any(map(ours.is_control, ids[ours.adds_bos :])))
     ]
     same_ends = sorted(ours.end_tokens) == end_tokens(oracle)
     shortest = f", such as {min(wrong, key=len)!a}" if wrong else ""
@@ -176,9 +181,9 @@ def agrees(name, ours, oracle, texts):
     return same_ends and not wrong
 
 
-def fuzz(texts):
+def fuzz(texts, only):
     trained = vocabularies(texts, 8000)
-    for kind, pre in variants():
+    for kind, pre in (variant for variant in variants() if not only or variant[1] in only):
         keys = trained[kind] | {"pre": pre}
         metadata = {PREFIX + name: value for name, value in keys.items()}
         ours = load_tokenizer(SimpleNamespace(format="gguf", metadata=metadata))
@@ -207,7 +212,8 @@ def main():
         write("granite.json", {"ids": spelled(oracle, TEXTS), "end_tokens": end_tokens(oracle)})
     else:
         texts = TEXTS + random_texts(arguments.count)
-        results = list(fuzz(texts) if arguments.job == "fuzz" else compare(arguments.files, texts))
+        files, names = arguments.files, list(map(str, arguments.files))
+        results = list(fuzz(texts, names) if arguments.job == "fuzz" else compare(files, texts))
         sys.exit(0 if all(results) else 1)
 
 

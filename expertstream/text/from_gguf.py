@@ -43,6 +43,7 @@ def tokenizer_from_gguf(metadata: Metadata) -> Tokenizer:
     bos, eos = (_token(metadata, role, size) for role in ("bos", "eos"))
 
     vocabulary: Vocabulary
+    ends = end_spellings(set(spellings))
     if kind == "llama":
         scores = _numbers(metadata, "scores", size).tolist()
         vocabulary = ScoredVocabulary(spellings, scores, _flag(metadata, "add_space_prefix", True))
@@ -57,8 +58,9 @@ def tokenizer_from_gguf(metadata: Metadata) -> Tokenizer:
         family = _family(metadata)
         vocabulary = _byte_level(metadata, spellings, family)
         adds_bos = _flag(metadata, "add_bos_token", family.adds_bos)
+        ends.update(spelling for spelling in family.ends if spelling in spellings)
 
-    spelled_ends = {spellings.index(spelling) for spelling in end_spellings(set(spellings))}
+    spelled_ends = {spellings.index(spelling) for spelling in ends}
     listed_ends = {eos, *(_token(metadata, role, size) for role in _END_ROLES)}
     return Tokenizer(
         vocabulary,

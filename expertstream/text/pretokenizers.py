@@ -12,6 +12,7 @@ class PreTokenizer:
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a word that is in the vocabulary is taken without merging
     adds_bos: bool = False  # unless the file says otherwise
+    ends: tuple[str, ...] = ()  # tokens that end a turn in this family alone
 
 
 _CONTRACTION = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
@@ -72,6 +73,20 @@ _FAMILIES = {
         (_cased_words(_THREE_DIGITS, f"(?:{_CONTRACTION})?"),)
     ),
     "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), whole_words=True, adds_bos=True),
+    "tekken-num3": PreTokenizer(  # it groups digits from the right
+        (_cased_words(r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"),),
+        whole_words=True,
+        adds_bos=True,
+    ),
+    "flint": PreTokenizer(
+        (
+            _THREE_DIGITS,
+            _HAN_AND_KANA,
+            # Its own pattern cuts camelCase, but llama.cpp reads each class of letters as all.
+            rf"{_LEAD}[\p{{L}}\p{{M}}]+(?:{_CONTRACTION})?| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+        ),
+        ends=("<|user|>", "<|observation|>"),
+    ),
     "kimi-k2": PreTokenizer(
         (
             rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+(?:{_CONTRACTION})?"
