@@ -13,6 +13,8 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json
@@ -146,6 +148,8 @@ class GenerationBody(Body):
     min_tokens: Annotated[Any, only(0)] = None
     ignore_eos: Annotated[Any, only(False)] = None
     stop_token_ids: Annotated[Any, only([])] = None
+    bad_words: Annotated[Any, only([], why="use logit_bias")] = None
+    allowed_token_ids: Annotated[Any, only(why="use choices")] = None
     mirostat: Annotated[Any, only(0)] = None
     typical_p: Annotated[Any, only(1)] = None
     use_beam_search: Annotated[Any, only(False)] = None
@@ -168,6 +172,16 @@ class ConversationBody(GenerationBody):
     chat_template_kwargs: Json | None = None
     enable_thinking: bool | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool = True
+    chat_template: Annotated[Any, only()] = None
+
+    @field_validator("add_generation_prompt")
+    @classmethod
+    def _off_only_to_continue(cls, add: bool, info: ValidationInfo) -> bool:
+        """vLLM has its clients send the two together."""
+        if not (add or info.data.get("continue_final_message")):
+            raise lacking("false is supported only with continue_final_message")
+        return add
 
     def options(self) -> Json:
         given = {

@@ -37,6 +37,16 @@ def test_a_field_that_cannot_change_the_answer(served, script, extra):
     assert served.chat(extra_body=extra).choices[0].message.content == "Yes"
 
 
+def test_a_final_message_is_continued_as_vllms_clients_ask(served, script):
+    body = {
+        "messages": [*HI, {"role": "assistant", "content": "It"}],
+        "add_generation_prompt": False,
+    }
+    assert served.call(CHAT, body)[1]["error"]["param"] == "add_generation_prompt"
+    assert served.call(CHAT, body | {"continue_final_message": True})[0] == 200
+    assert script.prompts == ["user: Hiassistant: It"]
+
+
 def test_half_an_emoji_and_a_byte_order_mark_are_mended(served, script):
     body = json.dumps({"prompt": "\ud83d 😀 \\ud83d \ude00"}).encode("utf-8-sig")
     assert served.call("/v1/completions", body)[0] == 200
