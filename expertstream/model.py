@@ -12,10 +12,13 @@ import numpy as np
 from expertstream import text
 from expertstream.checkpoint import open_checkpoint
 from expertstream.errors import InputError, UnsupportedError
+from expertstream.generate.answers import answers_to_keep
 from expertstream.generate.client import Client, PromptProgress
 from expertstream.generate.completion import Completion
+from expertstream.generate.defaults import model_sampling
 from expertstream.generate.embedding import embed_all
 from expertstream.generate.feed import Sequence
+from expertstream.generate.grammar.matching import Compiler
 from expertstream.generate.many import Completions
 from expertstream.generate.preparation import Prepared, Preparer, Prompt
 from expertstream.generate.prompts import check_progress, checked_ids, context_limit
@@ -48,6 +51,7 @@ class Model(Handle):
         self.name = engine.checkpoint.name
         self.context = engine.context
         self._limit = context_limit(engine)
+        self._answers = answers_to_keep(engine.runner.settings)
         self.vocabulary_size = engine.vocabulary_size
         self._client, self._recent_scores = Client(engine), RecentScores()
 
@@ -56,6 +60,8 @@ class Model(Handle):
 
     def close(self) -> None:
         self._client.close()
+        if template := vars(self).get("chat_template"):
+            template.close()
 
     @cached_property
     def tokenizer(self) -> text.Tokenizer:
@@ -79,7 +85,7 @@ class Model(Handle):
 
     def sequence(self) -> Sequence:
         self._client.check_open()
-        return Sequence(self._client, self.context, self.vocabulary_size)
+        return Sequence(self._client, self._limit, self.vocabulary_size)
 
     def generate(
         self,
@@ -153,7 +159,7 @@ class Model(Handle):
         """The tokens that `chat` would continue. It does not wait for the model to be free."""
         options = tools, reasoning_effort, enable_thinking, template_arguments
         rendering = Rendering(system, *options, continue_final_message)
-        return rendering.prompt(self.chat_template, messages, self._limit)
+        return rendering.prompt(self.chat_template, messages, self._limit, self._answers)
 
     def score(self, tokens: Prompt, *, progress: PromptProgress | None = None) -> np.ndarray:
         """The float32 log-probability of each token after the first, given those before it."""
@@ -180,7 +186,11 @@ class Model(Handle):
 
     @cached_property
     def _preparer(self) -> Preparer:
-        return Preparer(self.tokenizer, self._limit, self.vocabulary_size)
+        sampling = model_sampling(self._engine.checkpoint)
+        compiler = Compiler(self.tokenizer, self._engine, self._client.call)
+        return Preparer(
+            self.tokenizer, self._limit, self.vocabulary_size, sampling, compiler, self._answers
+        )
 
     def _prepare(self, prompt: Prompt, /, **options: Any) -> Prepared:
         return self._preparer.for_prompts(**options)(prompt)

@@ -39,8 +39,10 @@ class Completion:
         self._client: Client | None = client
         self._tokenizer, self._context = tokenizer, context
         # Read as text, a chat's reply is all that the model wrote. `parts` asks for it to be split.
-        self._options = replace(options, rules=replace(options.rules, chat=None))
-        self._progress, self._chat, self._bell = progress, options.rules.chat, Bell()
+        rules = options.rules
+        unsplit = rules if rules.answer_only else replace(rules, chat=None, lead=None)
+        self._options = replace(options, rules=unsplit)
+        self._progress, self._rules, self._bell = progress, rules, Bell()
         self._request: Generation | None = None
         self._deltas: list[Delta] = []
         self._given = 0  # of the deltas
@@ -76,11 +78,9 @@ class Completion:
                     "this reply was already read as text; read it either so or by parts()"
                 )
             self._parts = []
-            if self._request and self._chat:  # it was computed before anyone asked for parts
-                self._split_again(replace(self._options.rules, chat=self._chat))
-            self._options = replace(
-                self._options, rules=replace(self._options.rules, chat=self._chat)
-            )
+            if self._request and self._rules.chat:  # it was computed before anyone asked for parts
+                self._split_again(self._rules)
+            self._options = replace(self._options, rules=self._rules)
         return iter(self._next_part, None)
 
     def _split_again(self, rules: Rules) -> None:
@@ -126,6 +126,7 @@ class Completion:
     def close(self) -> None:
         """Compute nothing more, and let go of the model."""
         client, self._client, self._open = self._client, None, False
+        self._options = replace(self._options, grammar=None)  # which counts against the budget
         if client and self._request and not self._request.finished:
             client.cancel_and_wait(self._request, self._bell)
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from expertstream.generate.client import Bell, Client, PromptProgress
-from expertstream.generate.prompts import check_progress, check_room, checked_ids
+from expertstream.generate.prompts import check_progress, checked_ids
 from expertstream.generate.request import Request
+from expertstream.text import TokenLimit
 
 
 class _Feed(Request):
@@ -40,8 +41,8 @@ class _Feed(Request):
 class Sequence:
     """Tokens fed so far. A model may have any number, and they share what they have in common."""
 
-    def __init__(self, client: Client, context: int, vocabulary_size: int) -> None:
-        self._client, self._context, self._vocabulary_size = client, context, vocabulary_size
+    def __init__(self, client: Client, limit: TokenLimit, vocabulary_size: int) -> None:
+        self._client, self._limit, self._vocabulary_size = client, limit, vocabulary_size
         self._tokens: list[int] = []
         self._bell = Bell()
         self._feed: _Feed | None = None
@@ -62,10 +63,10 @@ class Sequence:
         With `all_logits`, there is a row for each of the tokens. `progress(done, total)` is called
         often, and may raise to cancel.
         """
-        ids = checked_ids(tokens, self._vocabulary_size)
+        ids = checked_ids(tokens, self._vocabulary_size, self._limit)
         self._client.check_open()
         check_progress(progress)
-        check_room(len(self._tokens) + len(ids), self._context)
+        self._limit.check(len(self._tokens) + len(ids))
         logits = np.empty((len(ids) if all_logits else 1, self._vocabulary_size), np.float32)
         # Only a request that ended well is used again.
         feed, self._feed, whole = self._feed or self._new_feed(), None, self._tokens + ids

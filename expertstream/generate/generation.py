@@ -7,15 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from expertstream.generate.grammar.matching import Matcher
 from expertstream.generate.options import Options
 from expertstream.generate.pipeline import ReplyPipeline
 from expertstream.generate.reply import Part
 from expertstream.generate.request import Request, Usage
-from expertstream.generate.sampler import (
-    Sampler,
-    log_probabilities,
-    ranked,
-)
+from expertstream.generate.sampler import Sampler, log_probabilities, ranked
 from expertstream.text import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -62,6 +59,8 @@ class Generation(Request):
         self.picked = self.reasoning_tokens = 0
         self._sampler, self._logprobs = Sampler(options.sampling), options.logprobs
         self._vocabulary_size, self._prompt_tokens = tokenizer.vocabulary_size, len(prompt)
+        self._matcher = options.grammar and Matcher(options.grammar)
+        self.anchor, self._answered = options.sequel
         self._new: list[Delta] = []
 
     @property
@@ -83,8 +82,10 @@ class Generation(Request):
 
     def accept(self, logits: np.ndarray) -> None:
         logits = logits[: self._vocabulary_size]  # models pad theirs with rows for no token
-        token, last = self._sampler.pick(logits), self.picked + 1 == self.limit
-        text, parts = self.pipeline.push(token, last)
+        matcher, last = self._matcher, self.picked + 1 == self.limit
+        token = self._sampler.pick(logits, matcher.allowed() if matcher else None)
+        complete = matcher.advance(token) if matcher else False
+        text, parts = self.pipeline.push(token, last, complete)
         piece = Piece(token, text)
         if self._logprobs is not None:
             values = log_probabilities(logits)
@@ -98,6 +99,8 @@ class Generation(Request):
         self.watched = False  # the prompt is over
         self.reasoning_tokens += self.pipeline.in_reasoning
         self.finished = reason is not None
+        if self.finished and not self.bulk:
+            self._answered(self.tokens)
 
     def publish(self) -> None:
         if self._new:
@@ -105,3 +108,9 @@ class Generation(Request):
             self._new.clear()
             if not self.bulk:
                 self.notify()
+        if self.finished and self._matcher:
+            self._matcher.close()
+
+    def end(self, error: BaseException | None = None) -> None:
+        self._matcher = None  # its caller may keep the request for long
+        super().end(error)

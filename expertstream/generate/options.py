@@ -1,13 +1,17 @@
 """How one reply is to be written. Options never change, so any number of replies may share them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from expertstream.errors import InputError
 from expertstream.generate.pipeline import Rules
 from expertstream.generate.prompts import checked_stops
+from expertstream.generate.rendering import Sequel
 from expertstream.generate.sampler import Sampling, check_whole_number
+
+if TYPE_CHECKING:
+    from expertstream.generate.grammar.matching import Grammar
 
 
 class OptionError(InputError):
@@ -27,11 +31,15 @@ class Options:
     rules: Rules
     max_tokens: int | None = None
     logprobs: int | None = None  # asks for each token's, with so many of the likeliest
+    sequel: Sequel = field(default_factory=Sequel)  # a chat's, for prefix reuse
+    grammar: "Grammar | None" = None
 
     @classmethod
     def checked(
         cls,
         vocabulary_size: int,
+        defaults: Sampling,
+        /,
         max_tokens: int | None = None,
         stop: Sequence[str] | None = None,
         logprobs: int | None = None,
@@ -40,7 +48,7 @@ class Options:
         **sampling: Any,
     ) -> Self:
         """From the arguments of `Model.generate`."""
-        known = [field.name for field in fields(Sampling)]
+        known = [each.name for each in fields(Sampling)]
         if unknown := sampling.keys() - known:
             raise InputError(
                 f"there is no option {min(unknown)!r}; the options are max_tokens, stop, logprobs, "
@@ -50,7 +58,8 @@ class Options:
             if value is not None:
                 check_whole_number(name, value)
         rules = Rules(checked_stops(stop), checked_stops(answer_stop), special)
-        chosen = Sampling(**{name: value for name, value in sampling.items() if value is not None})
+        given = {name: value for name, value in sampling.items() if value is not None}
+        chosen = replace(defaults, **given)
         chosen.check_vocabulary(vocabulary_size)
         return cls(chosen, rules, max_tokens, logprobs)
 

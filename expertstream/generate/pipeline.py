@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from expertstream.generate.reply import Answer, Part, reply_parser
+from expertstream.generate.reply import Answer, Part, ReplyParser, reply_parser
+from expertstream.generate.verbatim import Lead, VerbatimParser
 from expertstream.text import Tokenizer
 from expertstream.text.reply_formats import ReplyFormat
 from expertstream.text.tool_calls import ToolCall
@@ -19,8 +20,6 @@ class Chat:
     format: ReplyFormat
     prompt_end: str  # control tokens spelled out
     schemas: Mapping[str, Any] = field(default_factory=dict)  # of the tools offered, by name
-    opening: str = ""  # the start of a forced call, with which the prompt ends
-    named: str | None = None  # the only tool that may be called
     one_call: bool = False  # the reply ends at its first
 
 
@@ -30,6 +29,12 @@ class Rules:
     answer_stop: Sequence[str] = ()  # and these only the answer: not reasoning, nor a call
     special: bool = False  # spell out control tokens, as a chat's parts need
     chat: Chat | None = None  # without it, all is answer
+    lead: Lead | None = None  # if a grammar shapes the answer, or demands a call
+
+    @property
+    def answer_only(self) -> bool:
+        """The text is then just the answer, ready to be parsed."""
+        return self.lead is not None and not self.lead.only_calls
 
 
 class StopStrings:
@@ -56,25 +61,27 @@ class StopStrings:
         return len(text)
 
 
+def _parser(tokenizer: Tokenizer, rules: Rules) -> ReplyParser | VerbatimParser | None:
+    parser = None
+    if chat := rules.chat:
+        # A verbatim parser reads the reasoning itself, and hands on nothing but calls.
+        prompt_end = "" if rules.lead else chat.prompt_end
+        parser = reply_parser(
+            chat.format, prompt_end=prompt_end, schemas=chat.schemas, markers=tokenizer.markers
+        )
+    return VerbatimParser(rules.lead, parser) if rules.lead else parser
+
+
 class ReplyPipeline:
     """What comes out depends only on the tokens that go in."""
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
         self._end_tokens, self._chat = tokenizer.end_tokens, rules.chat
-        self._stream = tokenizer.stream(rules.special or rules.chat is not None)
+        self._stream = tokenizer.stream(bool(rules.special or rules.chat or rules.lead))
         self._stops, self._answer_stops = StopStrings(rules.stop), StopStrings(rules.answer_stop)
-        self._parser, self._opening = None, ""
-        if chat := rules.chat:
-            self._parser = reply_parser(
-                chat.format,
-                prompt_end=chat.prompt_end,
-                schemas=chat.schemas,
-                markers=tokenizer.markers,
-            )
-            self._opening = chat.opening
-        self.stopped = False  # by an end token, a stop string, or the one call allowed
+        self._parser, self._answer_only = _parser(tokenizer, rules), rules.answer_only
+        self.stopped = False  # by an end token, a stop string, a grammar, or the one call allowed
         self.calls = 0
-        self.refused = ""  # what came in place of a forced call
         self._cut = False
 
     @property
@@ -86,22 +93,23 @@ class ReplyPipeline:
         """The one that ended the reply, if any did."""
         return self._stops.found or self._answer_stops.found
 
-    def push(self, token: int, last: bool) -> tuple[str, list[Part]]:
-        """The text and the parts that this token releases."""
+    def push(self, token: int, last: bool, complete: bool = False) -> tuple[str, list[Part]]:
+        """The text and the parts that this token releases. A grammar says when all is complete."""
         ended = token in self._end_tokens
-        last = last or ended
+        last = last or ended or complete
         text = "" if ended else self._stream.push(token)
         text = self._stops.push(text + self._stream.flush() if last else text, last=last)
         parts = self._split(text, last or bool(self._stops.found))
-        self.stopped = ended or self._cut or bool(self._stops.found)
+        self.stopped = ended or complete or self._cut or bool(self._stops.found)
+        if self._answer_only:
+            text = "".join(part.text for part in parts if isinstance(part, Answer))
         return text, [part for part in parts if part != Answer("")]
 
     def _split(self, text: str, last: bool) -> list[Part]:
         parts: list[Part] = [Answer(text)]
         if self._parser:
-            parts = self._parser.push(self._opening + text)
+            parts = self._parser.push(text)
             parts += self._parser.finish() if last else []
-            self._opening = ""
         kept = [out for part in parts for out in self._admit(part)]
         if last and not self._cut:
             kept.append(Answer(self._answer_stops.push("", last=True)))
@@ -111,17 +119,12 @@ class ReplyPipeline:
         if self._cut:
             return
         if isinstance(part, Answer):
-            if self._chat and self._chat.opening and not self.calls:
-                self.refused += part.text
             yield Answer(self._answer_stops.push(part.text, last=False))
             self._cut = bool(self._answer_stops.found)
         elif isinstance(part, ToolCall) and self._chat:
             yield Answer(self._answer_stops.push("", last=True))
-            if self._chat.named in (None, part.name):
-                self.calls += 1
-                yield part
-            else:
-                self.refused += part.name
+            self.calls += 1
+            yield part
             self._cut = self._chat.one_call
         else:
             yield part

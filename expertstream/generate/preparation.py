@@ -3,16 +3,24 @@
 Whatever can be refused is refused here, on the caller's thread, while passes go on for others.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from expertstream.generate.options import OptionError, Options
+from expertstream.generate.answers import Answers
+from expertstream.generate.grammar.answers import AnswerShape, answer_shape
+from expertstream.generate.grammar.demands import Demand, demand_of
+from expertstream.generate.grammar.matching import Compiler
+from expertstream.generate.grammar.replies import lead_of, reply_grammar
+from expertstream.generate.options import Options
 from expertstream.generate.pipeline import PROMPT_END_TOKENS, Chat
 from expertstream.generate.prompts import checked_ids
 from expertstream.generate.rendering import Messages, Rendering
+from expertstream.generate.sampler import Sampling
+from expertstream.generate.verbatim import Lead
 from expertstream.text import ChatTemplate, Tokenizer, TokenLimit
-from expertstream.text.reply_formats import reply_format
+from expertstream.text.reply_formats import PLAIN, ReplyFormat, reply_format
 from expertstream.text.tool_calls import ToolSchemas
 
 Prompt = str | Sequence[int]
@@ -26,11 +34,22 @@ class Prepared(NamedTuple):
 class Preparer:
     """Each method checks its options at once, and returns a function for any number of inputs."""
 
-    def __init__(self, tokenizer: Tokenizer, limit: TokenLimit, vocabulary_size: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        limit: TokenLimit,
+        vocabulary_size: int,
+        sampling: Sampling,
+        compiler: Compiler,
+        answers: Answers | None,
+    ) -> None:
         self._tokenizer, self._limit, self._vocabulary_size = tokenizer, limit, vocabulary_size
+        self._sampling, self._compiler, self._answers = sampling, compiler, answers
 
     def for_prompts(self, **given: Any) -> Callable[[Prompt], Prepared]:
-        options = self._options(given)
+        options, answer = self._options(given)
+        if answer:
+            options = self._constrained(options, Demand(answer), PLAIN, Lead())
         return lambda prompt: Prepared(self._ids(prompt), options)
 
     def for_chats(
@@ -42,54 +61,51 @@ class Preparer:
         **given: Any,
     ) -> Callable[[Messages], Prepared]:
         rendering, format = Rendering.taken_from(given), reply_format(template.source)
-        options, tokenizer = self._options(given), self._tokenizer
+        (options, answer), tokenizer = self._options(given), self._tokenizer
         if tool_choice == "none":
             rendering = replace(rendering, tools=None)
-        forced, named = _tool_choice(tool_choice, rendering.tools)
-        if forced and not format.call_starts:
-            raise OptionError("tools", "this model's chat template has no tool calls that we know")
+        demand = demand_of(answer, format, rendering.tools, tool_choice, parallel_tool_calls)
+        reasons = format.frames_turns or format.reasoning[1] in template.source
+        constrained = cache(partial(self._constrained, options, demand, format))
 
         def prepare(messages: Messages) -> Prepared:
-            prompt, opening = rendering.prompt(template, messages, self._limit), ""
-            end = tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True)
-            if forced:
-                opening = format.call_opening(named, in_reasoning=format.opens_reasoning(end))
-                prompt += tokenizer.encode(opening, add_bos=False)
-            one_call = bool(named) or parallel_tool_calls is False
-            chat = Chat(format, end, ToolSchemas(rendering.tools), opening, named, one_call)
-            rules = replace(options.rules, chat=chat)
-            return Prepared(self._ids(prompt), replace(options, rules=rules))
+            ids, sequel = rendering.prompt_and_sequel(
+                template, messages, self._limit, self._answers
+            )
+            prompt = self._ids(ids)
+            end, chosen = tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True), options
+            if not demand.is_free:
+                if rendering.continue_final_message:
+                    demand.check_continuing()
+                chosen = constrained(lead_of(demand, format, end, reasons, self._adds_space))
+            chat = Chat(format, end, ToolSchemas(rendering.tools), not demand.several_calls)
+            rules = replace(chosen.rules, chat=chat)
+            return Prepared(prompt, replace(chosen, rules=rules, sequel=sequel))
 
         return prepare
 
-    def _options(self, given: dict[str, Any]) -> Options:
-        for name in ("response_format", "regex", "choices"):
-            if given.pop(name, None) not in (None, {"type": "text"}):
-                raise OptionError(name, f"{name} is not supported")
-        return Options.checked(self._tokenizer.vocabulary_size, **given)
+    def _options(self, given: dict[str, Any]) -> tuple[Options, AnswerShape | None]:
+        shaping = {name: given.pop(name, None) for name in ("response_format", "regex", "choices")}
+        options = Options.checked(self._tokenizer.vocabulary_size, self._sampling, **given)
+        return options, answer_shape(**shaping)
+
+    def _constrained(
+        self, options: Options, demand: Demand, format: ReplyFormat, lead: Lead
+    ) -> Options:
+        has_markers = demand.tools or lead.inside or lead.opening or lead.before_answer
+        markers = format.markers if has_markers else ()
+        source = reply_grammar(demand, format, lead)
+        grammar = self._compiler.compile(source, "\0".join(markers), demand.option)
+        rules = replace(options.rules, lead=lead if demand.answer or demand.must_call else None)
+        return replace(options, rules=rules, grammar=grammar)
+
+    @property
+    def _adds_space(self) -> bool:
+        """SentencePiece models begin a text with a space that is no part of it."""
+        first = self._tokenizer.encode("a", add_bos=False)[0]
+        return self._tokenizer.token_bytes(first).startswith(b" ")
 
     def _ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             prompt = self._tokenizer.encode(prompt, limit=self._limit)
         return checked_ids(prompt, self._vocabulary_size, self._limit)
-
-
-def _tool_choice(choice: Any, tools: Messages | None) -> tuple[bool, str | None]:
-    """Whether a call is forced, and of which tool."""
-    match choice:
-        case None | "auto" | "none":
-            return False, None
-        case "required" if tools:
-            return True, None
-        case {"type": "function", "function": {"name": str(name)}} if name in _names(tools):
-            return True, name
-    raise OptionError(
-        "tool_choice",
-        'tool_choice must be "auto" or "none", or with tools "required" or '
-        '{"type": "function", "function": {"name": ...}} that names one of them',
-    )
-
-
-def _names(tools: Messages | None) -> list[Any]:
-    functions = [t.get("function", t) for t in tools or () if isinstance(t, Mapping)]
-    return [function.get("name") for function in functions if isinstance(function, Mapping)]

@@ -54,6 +54,7 @@ class Request(ABC):
     """
 
     answering = False  # it continues a prompt, which is likely to come back in a longer one
+    anchor = 0  # see `SequenceState.anchor`
     hidden = False  # it is given the last hidden state in place of logits
 
     def __init__(self, tokens: list[int], notify: Callable[[], object], bulk: bool = False) -> None:

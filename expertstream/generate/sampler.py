@@ -78,13 +78,18 @@ class Sampler:
             sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
 
-    def pick(self, logits: np.ndarray) -> int:
+    def pick(self, logits: np.ndarray, allowed: np.ndarray | None = None) -> int:
+        """One of the `allowed` ids, as if the vocabulary had no others."""
         logits = self._adjusted(_row(logits))
-        token = int(logits.argmax())
-        if not math.isfinite(logits[token]):  # argmax also finds a NaN
+        if allowed is not None:
+            logits = logits[allowed]
+        token = int(logits.argmax()) if len(logits) else -1
+        if token < 0 or not math.isfinite(logits[token]):  # argmax also finds a NaN
             raise InputError("no token can be picked: the logits are not finite, or all are banned")
         if self._sampling.temperature > 0:
             token = self._draw(logits, best=logits[token])
+        if allowed is not None:
+            token = int(allowed[token])
         self._counts[token] += 1
         return token
 

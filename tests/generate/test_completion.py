@@ -16,7 +16,8 @@ def test_parts_and_the_message_that_they_make(parrot):
     assert (reply.message["content"], reply.message["reasoning_content"]) == ("Ok", "Hm")
     assert reply.message["tool_calls"][0]["function"] == {"name": "f", "arguments": {"x": 1}}
     list(parrot.model.chat([*HI, reply.message]))
-    assert parrot.prompts[-1] == "user: Hi\nassistant: Ok\n>"
+    call = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
+    assert parrot.prompts[-1] == f"user: Hi\nassistant: Ok{call}\n>"
 
 
 def test_reasoning_that_the_template_opened(parrot):

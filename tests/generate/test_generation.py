@@ -14,7 +14,8 @@ PROMPT = [10, 11]
 
 
 class Reciter(Scripted):
-    checkpoint, runner, parallel = SimpleNamespace(name="reciter"), IdleRunner(), 1
+    checkpoint = SimpleNamespace(name="reciter", format="gguf", metadata={})
+    runner, parallel = IdleRunner(), 1
 
     def __init__(self, script, vocabulary_size, context):
         self.script, self.vocabulary_size, self.context, self.fed = (

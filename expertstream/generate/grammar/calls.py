@@ -1,0 +1,112 @@
+"""The grammar of tool calls, made from a reply format's description of them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from expertstream.generate.grammar.arguments import arguments_grammar
+from expertstream.generate.grammar.checking import first_bytes
+from expertstream.generate.grammar.lark import Lark, either, literal, without
+from expertstream.generate.grammar.schemas import MOST_BYTES, Schema
+from expertstream.generate.options import OptionError
+from expertstream.text.call_syntax import INDEX, CallSyntax
+from expertstream.text.reply_formats import CHANNELS, ReplyFormat
+
+Tools = Sequence[tuple[str, Mapping[str, Any]]]  # each function, after its path in the request
+
+MOST_GRAMMAR_BYTES = 2 * MOST_BYTES
+_MOST_BARE_STARTS = 64  # each is followed through all of the free text
+_NO_ARGUMENTS: dict[str, Any] = {"properties": {}}
+# Harmony may name the tool before the channel, as well as after it.
+_RECIPIENT, _LATE_CHANNEL = "to=functions.", "<|channel|>commentary json<|message|>"
+
+
+class Calls:
+    """Each call names one of the tools, and its arguments fit that tool's schema."""
+
+    def __init__(self, lark: Lark, format: ReplyFormat, tools: Tools, several: bool) -> None:
+        assert format.calls
+        self._lark, self._format, self._several = lark, format, several
+        self._syntax = syntax = format.calls
+        after_name = _text(syntax.after_name)
+        if format is CHANNELS:
+            after_name = either([after_name, literal(_LATE_CHANNEL)])
+        options = []
+        self._strict: dict[str, str] = {}  # what follows the name of each such tool
+        for path, function in tools:
+            arguments = self._arguments(path, function)
+            options.append(f"{literal(function['name'])} {after_name} {arguments}")
+            if function.get("strict"):
+                self._strict[function["name"]] = arguments
+            if lark.size > MOST_GRAMMAR_BYTES:
+                most = MOST_GRAMMAR_BYTES >> 10
+                raise OptionError("tools", f"the tools' schemas come to over {most} KiB together")
+        self._from_name = lark.rule(f"{either(options)} {_text(syntax.after_arguments)}")
+
+    def only(self) -> str:
+        """Calls, and nothing else."""
+        syntax = self._syntax
+        block = self._block(syntax.start)
+        if self._several and syntax.between_blocks is not None:
+            return f"{block} ({literal(syntax.between_blocks)} {block})*"
+        return block
+
+    def amid_text(self) -> str:
+        """Any text, in which whatever begins as a call is one."""
+        lark, syntax = self._lark, self._syntax
+        starts: tuple[str, ...] = (_RECIPIENT,)
+        if self._format is CHANNELS:
+            calls = [f"{lark.through(*starts)} {self._from_name}"]
+        else:
+            starts = self._format.call_starts
+            calls = [f"{lark.through(*starts)} {self._block(syntax.start.removeprefix(starts[0]))}"]
+            if syntax.before_name and INDEX not in syntax.after_name:  # models omit the opening
+                for name, arguments in islice(self._strict.items(), _MOST_BARE_STARTS):
+                    starts += (start := syntax.before_name + name + syntax.after_name.rstrip(" "),)
+                    space = '" "?' if syntax.after_name.endswith(" ") else ""
+                    calls.append(
+                        f"{lark.through(start)} {space} {arguments} {_text(syntax.after_arguments)}"
+                    )
+        return f"{either(calls)}* {lark.lexeme(without(starts))}?"
+
+    def _block(self, start: str) -> str:
+        syntax = self._syntax
+        calls = call = f"{_text(syntax.before_name)} {self._from_name}"
+        if self._several and syntax.between_calls is not None:
+            between = "/, ?/" if syntax.between_calls == ", " else literal(syntax.between_calls)
+            calls += f" ({between} {call})*"
+        return self._lark.rule(f"{literal(start)} {calls} {literal(syntax.end)}")
+
+    def _arguments(self, path: str, function: Mapping[str, Any]) -> str:
+        """A tool that is not strict is held to its schema too, unless that cannot be done."""
+        given, syntax = function.get("parameters"), self._syntax
+        for parameters in (given or _NO_ARGUMENTS, _loosened(given), _NO_ARGUMENTS):
+            try:
+                schema = Schema(parameters, f"{path}.parameters")
+                _try_out(schema, syntax)
+                break
+            except OptionError:
+                if function.get("strict"):
+                    raise
+        return arguments_grammar(self._lark, schema, syntax)
+
+
+def _try_out(schema: Schema, syntax: CallSyntax) -> None:
+    """By itself, so that a fault is blamed on the right tool and spoils no other."""
+    try:
+        lark = Lark()
+        first_bytes(lark.source(f'{arguments_grammar(lark, schema, syntax)} "."'))
+    except ValueError as error:
+        raise schema.error("#", str(error)) from None
+    except RecursionError:
+        raise schema.error("#", "its references are nested too deep") from None
+
+
+def _loosened(parameters: Any) -> dict[str, Any]:
+    """The same arguments, with any values."""
+    named = parameters.get("properties") if isinstance(parameters, Mapping) else None
+    return {"properties": dict.fromkeys(named, True)} if isinstance(named, Mapping) else {}
+
+
+def _text(text: str) -> str:
+    return " /[0-9]{1,4}/ ".join(map(literal, text.split(INDEX)))

@@ -1,0 +1,47 @@
+"""Tries small grammars out, on a vocabulary of single bytes, so that a fault can be named."""
+
+import re
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Else llguidance tokenises the text that must come next, and allows only those tokens. Where two
+# markers begin alike, that would make a model spell them out.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_ROW_ITEMS = 10_000  # an object takes four for each optional property
+
+
+def new_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
+    """It compiles without the GIL. A fault does not raise, but leaves the matcher in error."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(max_items_in_row=_ROW_ITEMS, verbose_errors=False)
+    return LLMatcher(vocabulary, _NO_FORCING + source, log_level=0, limits=limits)
+
+
+def problem_of(matcher: "LLMatcher") -> str:
+    """llguidance's error, without its quotes from a grammar that the user never saw."""
+    text = re.split(r"\n\s*\d+ \||\n<non-verbose", matcher.get_error())[0]
+    text = re.sub(r"^at \S+ |failed to compile JSON schema: ", "", text)
+    if "regex parse error" in text:
+        text = text.rpartition("\nerror: ")[2]
+    return " ".join(text.split())[:300]
+
+
+@cache
+def _bytes() -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte", slices=[])
+
+
+def first_bytes(source: str) -> bytes:
+    """Those with which a match can begin. Raises ValueError if there can be no match."""
+    matcher = new_matcher(_bytes(), source)
+    allowed = b"" if matcher.is_error() else matcher.compute_logit_bias()
+    if matcher.is_error():
+        problem = problem_of(matcher)
+        raise ValueError("no text can match it" if "NoExtension" in problem else problem)
+    return bytes(byte for byte in range(256) if allowed[byte])
