@@ -53,6 +53,10 @@ def run(
     repeat_penalty: asking.RepeatPenalty = None,
     seed: asking.Seed = None,
     stop: asking.Stop = None,
+    format: asking.Format = None,
+    schema: asking.Schema = None,
+    regex: asking.Regex = None,
+    choices: asking.Choices = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
@@ -72,6 +76,7 @@ def run(
         seed=seed,
         stop=stop,
     )
+    options |= asking.constraint_options(format, schema, regex, choices)
     template = asking.template_options(system, reasoning_effort, thinking, template_argument)
     if raw and template:
         raise InputError("--raw uses no chat template, so it takes no system prompt or thinking")
