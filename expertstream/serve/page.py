@@ -1,0 +1,94 @@
+"""The web page: its files, and the picture of the store that it polls."""
+
+import base64
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from expertstream.model import Model
+from expertstream.platform import system
+from expertstream.serve.sending import JsonResponse
+from expertstream.store.arena import arena_bytes
+from expertstream.store.table import Table
+
+_FILES = {"/": "index.html"} | {
+    f"/static/{name}": name
+    for name in ("page.css", "icon.svg", "api.js", "chat.js", "markdown.js", "store.js")
+}
+OPEN_PATHS = frozenset(_FILES)  # they say nothing of the model, and must load to ask for the key
+
+_MEDIA_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+# A model's output is not to be trusted. Trusted Types make the browser refuse to parse any string
+# as markup, so that a slip in the page's own code cannot run it either.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+def routes(model: Model) -> list[Route]:
+    async def store(request: Request) -> Response:
+        return JsonResponse(_picture(model))
+
+    return [Route("/store", store), *(_file(path, name) for path, name in _FILES.items())]
+
+
+def _file(path: str, name: str) -> Route:
+    async def send(request: Request) -> Response:
+        content = (resources.files("expertstream.serve") / "static" / name).read_bytes()
+        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[name.split(".")[-1]])
+
+    return Route(path, send)
+
+
+def _picture(model: Model) -> dict[str, Any]:
+    """It takes no lock, so it answers during a pass, and may be a step out of date."""
+    runner = model._runner
+    plan, table = runner.plan, runner.store.table if runner.store else None
+    return {
+        "model": model.name,
+        "path": model.path,
+        "resident_bytes": system.resident_bytes(),
+        "budget_bytes": plan.budget,
+        "budget": {
+            "process": plan.process_bytes,
+            "dense": plan.dense_bytes,
+            "requests": runner.ledger.lent,
+            "experts": plan.mapped_bytes + (arena_bytes(table.layout) if table else 0),
+        },
+        "expert_bytes": runner.needs.tower_bytes,
+        "store": model.store_info,
+        "map": _map(table) if table else None,
+    }
+
+
+def _map(table: Table) -> dict[str, Any]:
+    layout = table.layout
+    absent = np.stack([table.absent_slices(layer) for layer in range(layout.layers)])
+    slices = np.array([len(sizes) for sizes in layout.slice_bytes])[:, None]
+    return {
+        "layers": layout.layers,
+        "experts": layout.experts,
+        "resident": _bytes((absent < slices).astype(np.uint8) + (absent == 0)),
+        "picks": _bytes(table.routing_counts.uses),
+    }
+
+
+def _bytes(values: np.ndarray) -> str:
+    return base64.b64encode(values.astype(np.uint8).tobytes()).decode()
