@@ -267,6 +267,11 @@ class Settings:
         Kind("auto|N", f"auto, or a whole number from 1 to {MAX_PARALLEL}", _sequences),
         "The most sequences in one pass; 1 serves requests in order of arrival.",
     )
+    draft: str = _knob(
+        _choice("auto", "off", "lookup"),
+        "Speculative decoding, which changes no token: auto, off or lookup.",
+        "auto",
+    )
     # The store checks this name, so that a new policy is declared in one place.
     policy: str = _knob(
         NAME, "The rule that picks which expert leaves memory.", "nextuse", group=POLICIES
