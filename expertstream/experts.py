@@ -25,6 +25,7 @@ from expertstream.errors import InputError
 from expertstream.handle import Handle
 from expertstream.kernels.activation import ACTIVATIONS, Activation
 from expertstream.models.architectures import expert_activation, unknown_types
+from expertstream.models.weights import expert_types
 from expertstream.moe.path import Segment
 from expertstream.platform.memory import Region
 from expertstream.runtime.plan import Needs
@@ -56,7 +57,7 @@ def _contents(
     checkpoint: Checkpoint, activation: str | None
 ) -> tuple[dict[int, LayerTowers], Activation]:
     layers = find_towers(checkpoint)
-    if obstacle := unknown_types({t.name: t.type for each in layers.values() for t in each.towers}):
+    if obstacle := unknown_types(expert_types(layers)):
         raise obstacle.error
     return layers, ACTIVATIONS[activation] if activation else expert_activation(checkpoint)
 

@@ -21,7 +21,7 @@ from expertstream.checkpoint.sources import LocalFolder, shard_names
 from expertstream.checkpoint.tensor_types import UNKNOWN_TYPE
 from expertstream.errors import CheckpointError
 from expertstream.models.architectures import Obstacle, survey, unknown_architecture, unknown_types
-from expertstream.models.weights import ON_DISK
+from expertstream.models.weights import expert_types, is_on_disk
 from expertstream.text import load_tokenizer
 from expertstream.text.pretokenizers import PRE_TOKENIZERS
 
@@ -98,6 +98,10 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
         return _inspect(checkpoint, with_tokenizer=True)
 
 
+def runs_natively(checkpoint: Checkpoint) -> bool:
+    return _inspect(checkpoint, with_tokenizer=False).runnable
+
+
 def verify(source: str | os.PathLike[str]) -> Iterator[Checksum]:
     """Read each of a model's weight files whole, and compare it with its publisher's SHA-256."""
     location = locate(source)
@@ -155,13 +159,13 @@ def _inspect(checkpoint: Checkpoint, with_tokenizer: bool) -> Inspection:
         if str(error) not in checkpoint.problems:
             gaps.append(Gap("experts", [], str(error)))
     obstacles = survey(checkpoint, towers)[1] if towers and has_headers else []
-    tower_types = {t.name: t.type for layer in towers.values() for t in layer.towers}
+    tower_types = expert_types(towers)
     obstacles += _also_certain(checkpoint, tower_types, obstacles)
     gaps += [Gap(o.kind, o.names, str(o.error)) for o in obstacles]
     if with_tokenizer and checkpoint.architecture:  # only the first shard states either
         gaps += _tokenizer_gaps(checkpoint)
     roles = _roles(checkpoint.tensors.values(), towers)
-    table_bytes = sum(t.nbytes for t in checkpoint.tensors.values() if t.name in ON_DISK)
+    table_bytes = sum(t.nbytes for t in checkpoint.tensors.values() if is_on_disk(t.name))
     return Inspection(
         name=checkpoint.name,
         format=checkpoint.format,

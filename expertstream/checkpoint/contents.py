@@ -54,6 +54,8 @@ class Checkpoint:
     problems: list[str] = field(default_factory=list)  # only `open_headers` tolerates any
     # The tensors as the files list them, where `tensors` is a translation of that.
     stored: dict[str, Tensor] = field(default_factory=dict)
+    # In a view of safetensors as a GGUF: what its files call each setting and tensor.
+    origins: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.stored = self.stored or self.tensors
@@ -84,7 +86,7 @@ class Checkpoint:
             raise CheckpointError(f"{self.name} lacks the tensor {name}, which the model needs.")
         if shape is not None and tensor.shape != tuple(shape):
             raise CheckpointError(
-                f"{self.name}: tensor {name} has shape {list(tensor.shape)}, "
+                f"{self.name}: tensor {tensor.name} has shape {list(tensor.shape)}, "
                 f"but the model's settings call for {list(shape)}."
             )
         return tensor

@@ -9,33 +9,22 @@ from expertstream.errors import CheckpointError
 LARGEST = 1 << 24  # of any count or length
 _LARGEST_FLOAT32 = 3.4e38
 
-# Where config.json keeps them, unless an architecture says otherwise. The first key present wins.
-_CONFIG_KEYS = {
+# Where config.json keeps those that most architectures have. The first key present wins.
+CONFIG_KEYS = {
     "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
+    "context_length": "max_position_embeddings model_max_length",
     "embedding_length": "hidden_size",
     "expert_count": "num_local_experts num_experts n_routed_experts",
-    "expert_used_count": "num_experts_per_tok top_k_experts",
+    "expert_used_count": "num_experts_per_tok num_experts_per_token top_k_experts",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps layer_norm_epsilon "
+    "layernorm_epsilon",
     "tie_word_embeddings": "tie_word_embeddings",
-    "rope.freq_base": "rope_parameters.rope_theta rope_theta",
-    "rope.scaling.type": "rope_parameters.rope_type rope_scaling.rope_type rope_scaling.type",
-    "rope.scaling.factor": "rope_parameters.factor rope_scaling.factor",
-    "rope.scaling.original_context_length": "rope_parameters.original_max_position_embeddings "
-    "rope_scaling.original_max_position_embeddings",
-    "rope.scaling.yarn_beta_fast": "rope_parameters.beta_fast rope_scaling.beta_fast",
-    "rope.scaling.yarn_beta_slow": "rope_parameters.beta_slow rope_scaling.beta_slow",
-    "rope.scaling.yarn_truncate": "rope_parameters.truncate rope_scaling.truncate",
-    "rope.scaling.yarn_attn_factor": "rope_parameters.attention_factor "
-    "rope_scaling.attention_factor",
-    "rope.scaling.yarn_log_multiplier": "rope_parameters.mscale_all_dim "
-    "rope_scaling.mscale_all_dim",
-    "rope.share": "rope_parameters.partial_rotary_factor partial_rotary_factor",
     "hidden_activation": "mlp_hidden_act hidden_activation hidden_act",
     "swiglu_clamp_exp": "swiglu_limit swiglu_limits",
+    "quantization": "quantization_config",
 }
 
 # Settings that change the result, and the values with which they do not. Any other value is
@@ -49,7 +38,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
             "num_loops",
             "rope.scaling.yarn_attn_factor",
             "rope.scaling.yarn_ext_factor",
-            "rope.share",
             "ssm.v_head_reordered",
         ),
         (1,),
@@ -94,16 +82,14 @@ _ROTATED_WEIGHTS = "prism.hadamard.version"  # such weights expect transformed i
 
 
 class Hyperparameters:
-    def __init__(
-        self, checkpoint: Checkpoint, config_keys: Mapping[str, str] | None = None
-    ) -> None:
-        self._checkpoint, self._config_keys = checkpoint, {**_CONFIG_KEYS, **(config_keys or {})}
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
         self._read: set[str] = set()
 
     def _names(self, key: str) -> list[str]:
         if self._checkpoint.format == "gguf":
             return [f"{self._checkpoint.architecture}.{key}"]
-        return self._config_keys.get(key, "").split()
+        return CONFIG_KEYS.get(key, "").split()
 
     def _present(self, key: str) -> Iterator[tuple[str, Any]]:
         """Each name that the file has for a setting, with its value."""
@@ -117,7 +103,10 @@ class Hyperparameters:
             if value is not None:
                 yield name, value
 
-    def _name(self, key: str) -> str:
+    def name_of(self, key: str) -> str:
+        """As the model's files spell it."""
+        if key in self._checkpoint.origins:
+            return self._checkpoint.origins[key]
         return next((name for name, _ in self._present(key)), (self._names(key) or [key])[0])
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -139,11 +128,11 @@ class Hyperparameters:
             if key not in self._read:
                 value = self.get(key, [])
                 if any(v not in neutral for v in (value if isinstance(value, list) else [value])):
-                    names.append(self._name(key))
+                    names.append(self.name_of(key))
         return names
 
     def refuse(self, key: str, expected: str) -> CheckpointError:
-        name, value = self._name(key), self.get(key)
+        name, value = self.name_of(key), self.get(key)
         found = "is missing" if value is None else f"is {repr(value)[:60]}"
         return CheckpointError(f"{self._checkpoint.name}: {name} {found}, but must be {expected}.")
 

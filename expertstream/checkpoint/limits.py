@@ -17,6 +17,7 @@ DIMENSIONS = 8
 DIMENSION = 1 << 40
 SHARDS = 4_096
 TENSORS = 1_000_000  # in all the shards
+LAYERS = 1_024
 EXPERTS = 65_536  # in one layer
 SLICES = 2_000_000  # in all the towers
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from expertstream.checkpoint import limits
 from expertstream.checkpoint.contents import Checkpoint, Tensor
 from expertstream.checkpoint.hyperparameters import Hyperparameters
+from expertstream.checkpoint.quantisation import ADVICE, PACKED_SUFFIX, Quantisation
 from expertstream.errors import CheckpointError, UnsupportedError
 
 STACKED = -1  # in place of an expert's number, for a tensor that holds them all
@@ -38,7 +39,12 @@ _PATTERNS = {
         re.compile(rf"{_BLOCK}moe\.(?P<word>(?:gate|up|down)_proj)(?P<suffix>.*)"),
     ),
 }
-_NOT_THE_TEXT_MODEL = re.compile(r"(?:^|\.)(?:mtp|nextn|visual|vision|audio|talker)[._]")
+NOT_THE_TEXT_MODEL = re.compile(
+    r"(?:^|\.)(?:mtp|nextn|visual|talker|(?:embed_)?(?:vision|audio)|(?:multi_modal|mm)_projector)[._]"
+)
+# No shape shows whether gate and up take turns or halves, in the layouts that only these few use:
+# transposed, or packed as MXFP4.
+INTERLEAVED = {"gpt_oss": True, "qwen3_vl_moe": False, "qwen3_vl_moe_text": False}
 _WEIGHT_SUFFIXES, _BIAS_SUFFIXES = ("", ".weight"), (".bias", "_bias")
 _FACTOR = ".scale"  # in a GGUF, beside NVFP4 and FP8 weights
 
@@ -57,18 +63,24 @@ class LayerTensors:
 def group_expert_tensors(checkpoint: Checkpoint) -> dict[int, LayerTensors]:
     layers: dict[int, LayerTensors] = defaultdict(LayerTensors)
     main_layers = _main_layer_count(checkpoint)
-    slices = 0
+    slices, quantisation = 0, Quantisation(checkpoint)
+    # In safetensors, scales are found again by the name of their weights.
+    narrow = [t for t in checkpoint.tensors.values() if t.type in ("F8_E4M3", "F4", "I8", "U8")]
+    found = map(quantisation.scales_of, (t.name for t in narrow if checkpoint.format != "gguf"))
+    scales = {tensor.name for tensor in found if tensor}
     for name, tensor in checkpoint.tensors.items():
         matches = (pattern.search(name) for pattern in _PATTERNS[checkpoint.format])
         match = next(filter(None, matches), None)
-        if not match or _NOT_THE_TEXT_MODEL.search(name) or _is_routers(checkpoint, name):
+        if not match or NOT_THE_TEXT_MODEL.search(name) or _is_routers(checkpoint, name):
             continue
         number, suffix = int(match["layer"]), match["suffix"]
         if main_layers is not None and number >= main_layers:
             continue
-        if name.endswith(ACTIVATION_SCALES):
+        if name in scales or name.endswith(ACTIVATION_SCALES):
             layers[number].others.add(name)
             continue
+        if suffix == PACKED_SUFFIX and checkpoint.architecture in INTERLEAVED:
+            suffix = ""
         is_factor = checkpoint.format == "gguf" and suffix == _FACTOR
         if not match["word"] or not (is_factor or suffix in _WEIGHT_SUFFIXES + _BIAS_SUFFIXES):
             raise _unplaced(checkpoint, name)
@@ -111,10 +123,9 @@ def _is_routers(checkpoint: Checkpoint, name: str) -> bool:
 
 def _unplaced(checkpoint: Checkpoint, name: str) -> UnsupportedError:
     if re.search("scale|blocks$|qweight|zeros|g_idx|packed|absmax", name):
-        layout = "are quantised with side scales"
+        layout = "have side scales of an unknown kind"
     else:
         layout = "are in an unknown layout"
     return UnsupportedError(
-        f"{checkpoint.name}: the experts {layout} ({name}), which cannot be streamed. "
-        "Use the model's BF16 checkpoint, or a GGUF of it such as Q4_K_M."
+        f"{checkpoint.name}: the experts {layout} ({name}), which cannot be streamed. {ADVICE}"
     )

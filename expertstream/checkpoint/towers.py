@@ -6,10 +6,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from expertstream.checkpoint.contents import Checkpoint, Tensor
+from expertstream.checkpoint.derived import read_floats, require_floats
 from expertstream.checkpoint.files import ModelFile
 from expertstream.checkpoint.hyperparameters import Hyperparameters
+from expertstream.checkpoint.quantisation import ADVICE, Quantisation
 from expertstream.checkpoint.tensor_types import FLOAT_TYPES, WEIGHT_TYPES, row_bytes
 from expertstream.checkpoint.tower_names import (
+    INTERLEAVED,
     STACKED,
     ExpertTensors,
     LayerTensors,
@@ -163,10 +166,23 @@ def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerT
 
     stated = Hyperparameters(checkpoint).stated("expert_count")
     experts = stated or 1 + max(max(weights[role]) for role in roles)
-    # A GGUF's FP8 needs no scales, and one in safetensors does.
-    types = WEIGHT_TYPES | {"F8_E4M3"} if checkpoint.format == "gguf" else WEIGHT_TYPES
-    towers = {role: _tower(where, weights[role], experts, types) for role in roles}
-    _refuse_transposed(checkpoint, towers)
+    quantisation, stored, scales, blocks = Quantisation(checkpoint), {}, {}, {}
+    for role in roles:
+        if checkpoint.format == "gguf":  # whose FP8 needs no scales
+            stored[role] = _tower(where, weights[role], experts, WEIGHT_TYPES | {"F8_E4M3"})
+            continue
+        each = {expert: quantisation.weight(tensor) for expert, tensor in weights[role].items()}
+        grids = {expert: weight.scales for expert, weight in each.items() if weight.scales}
+        types = {"F8_E4M3", "F4"} if grids else FLOAT_TYPES
+        stored[role] = _tower(where, {e: w.tensor for e, w in each.items()}, experts, types)
+        if grids:
+            scales[role] = _tower(where, grids, experts, FLOAT_TYPES | {"F8_E8M0"})
+            blocks[role] = next(iter(each.values())).block
+    transposed = _is_transposed(checkpoint, stored)
+    towers = {
+        role: replace(tower, rows=tower.columns, columns=tower.rows) if transposed else tower
+        for role, tower in stored.items()
+    }
     if mismatch := shape_mismatch(towers):
         raise CheckpointError(f"{where}: {mismatch}.")
     if stated and (found := len(towers["down"].places)) != stated:
@@ -181,30 +197,29 @@ def _layer(checkpoint: Checkpoint, number: int, tensors: LayerTensors) -> LayerT
     groups = (*weights.values(), *tensors.biases.values(), *tensors.factors.values())
     names = frozenset(tensor.name for group in groups for tensor in group.values()) | tensors.others
     interleaved = Hyperparameters(checkpoint).flag("expert_gate_up_interleaved", False)
+    interleaved |= INTERLEAVED.get(checkpoint.architecture, False)
     layer = assemble_layer(towers, biases, names, interleaved)
-    return _with_factors(checkpoint, layer, [tensors.factors.get(role) for role in roles])
+
+    def as_stored(projection: Projection) -> Projection:
+        role = roles[projection.tower]
+        if role in scales:
+            part = len(roles) + list(scales).index(role)
+            projection = replace(projection, scales=part, block=blocks[role])
+        factors = _factors(checkpoint, tensors.factors.get(role), layer.experts)
+        return replace(projection, transposed=transposed, factors=factors)
+
+    projections = layer.gate and as_stored(layer.gate), as_stored(layer.up), as_stored(layer.down)
+    return LayerTowers((*stored.values(), *scales.values()), *projections, names)
 
 
-def _with_factors(
-    checkpoint: Checkpoint, layer: LayerTowers, groups: list[ExpertTensors | None]
-) -> LayerTowers:
-    """`groups` goes by tower."""
-
-    def scaled(projection: Projection) -> Projection:
-        if not (group := groups[projection.tower]):
-            return projection
-        tensor = checkpoint.tensor(next(iter(group.values())).name, [layer.experts])
-        _require_floats(checkpoint.name, tensor)
-        factors = None if checkpoint.headers_only else read_floats(tensor)
-        return replace(projection, factors=factors)
-
-    gate = layer.gate and scaled(layer.gate)
-    return replace(layer, gate=gate, up=scaled(layer.up), down=scaled(layer.down))
-
-
-def _require_floats(where: str, tensor: Tensor) -> None:
-    if tensor.type not in FLOAT_TYPES:
-        raise UnsupportedError(f"{where}: {tensor.name} is {tensor.type}, not F32, F16 or BF16.")
+def _factors(
+    checkpoint: Checkpoint, group: ExpertTensors | None, experts: int
+) -> np.ndarray | None:
+    if not group:
+        return None
+    tensor = checkpoint.tensor(next(iter(group.values())).name, [experts])
+    require_floats(tensor)
+    return None if checkpoint.headers_only else read_floats(tensor)
 
 
 def _each_expert(where: str, group: ExpertTensors, experts: int) -> list[Tensor]:
@@ -223,8 +238,7 @@ def _tower(where: str, group: ExpertTensors, experts: int, types: Collection[str
     first = parts[0]
     if first.type not in types:
         raise UnsupportedError(
-            f"{where}: {first.name} is of type {first.type}, which cannot be streamed. "
-            "Use the model's BF16 checkpoint, or a GGUF of it."
+            f"{where}: {first.name} is of type {first.type}, which cannot be streamed. {ADVICE}"
         )
     if len(first.shape) != (3 if stacked else 2) or 0 in first.shape:
         expected = "[experts, rows, columns]" if stacked else "[rows, columns]"
@@ -246,7 +260,7 @@ def _tower(where: str, group: ExpertTensors, experts: int, types: Collection[str
     return Tower(name, first.type, rows, columns, slice_bytes, tuple(places))
 
 
-def _refuse_transposed(checkpoint: Checkpoint, towers: Mapping[str, Tower]) -> None:
+def _is_transposed(checkpoint: Checkpoint, towers: Mapping[str, Tower]) -> bool:
     down = towers["down"]
     if up := towers.get("gate_up"):
         transposed = (up.rows, up.columns) == (down.columns, 2 * down.rows)
@@ -258,11 +272,12 @@ def _refuse_transposed(checkpoint: Checkpoint, towers: Mapping[str, Tower]) -> N
             else None
         )
         transposed = up.rows == down.columns == width and up.columns == down.rows != width
-    if transposed:
+    if transposed and checkpoint.architecture not in INTERLEAVED:
         raise UnsupportedError(
             f"{checkpoint.name}: {up.name} is stored transposed, as [experts, columns, rows], "
             "which cannot be streamed. Use a GGUF of this model."
         )
+    return transposed
 
 
 def _bias_parts(
@@ -273,12 +288,5 @@ def _bias_parts(
     parts = [group[STACKED]] if stacked else _each_expert(where, group, experts)
     for part in parts:
         checkpoint.tensor(part.name, (experts, tower.rows) if stacked else (tower.rows,))
-        _require_floats(where, part)
+        require_floats(part)
     return parts
-
-
-def read_floats(tensor: Tensor) -> np.ndarray:
-    data = tensor.file.read(tensor.offset, tensor.nbytes)
-    if tensor.type == "BF16":
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-    return np.frombuffer(data, "<f4" if tensor.type == "F32" else "<f2").astype(np.float32)

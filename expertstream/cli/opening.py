@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import expertstream
 from expertstream.cli.options import Knobs
-from expertstream.errors import UnsupportedError
+from expertstream.errors import CheckpointError, UnsupportedError
 from expertstream.notices import notice
 from expertstream.settings import Settings, resolve
 
@@ -22,8 +22,12 @@ def open_model(source: str, knobs: Knobs) -> "Model":
     settings = resolve(**knobs)
     try:
         return expertstream.load(source, settings=settings)
-    except UnsupportedError as error:
-        with open_headers(source) as headers:
+    except CheckpointError as error:
+        try:
+            headers = open_headers(source)
+        except CheckpointError:
+            raise error from None
+        with headers:
             transformers = _other_route(headers, error)
     notice(
         f"{headers.name} ({headers.architecture}) does not run natively: "
@@ -38,15 +42,18 @@ def judge_by_any_route(settings: Settings, headers: "Checkpoint") -> None:
 
     try:
         judge(settings, headers)
-    except UnsupportedError as error:
+    except CheckpointError as error:
         _other_route(headers, error).loading.judge(settings, headers)
 
 
-def _other_route(headers: "Checkpoint", reason: UnsupportedError) -> ModuleType:
-    if headers.format != "safetensors":
+def _other_route(headers: "Checkpoint", reason: CheckpointError) -> ModuleType:
+    """Raises `reason` if it is one that transformers would meet too, such as a failed download."""
+    from expertstream.inspection import runs_natively
+
+    if headers.format != "safetensors" or headers.problems or runs_natively(headers):
         raise reason
     try:
         from expertstream.integrations import transformers
     except UnsupportedError as no_extra:
-        raise UnsupportedError(f"{reason} {no_extra}") from None
+        raise type(reason)(f"{reason} {no_extra}") from None
     return transformers

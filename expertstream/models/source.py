@@ -3,29 +3,27 @@
 import re
 from collections.abc import Mapping
 
-from expertstream.checkpoint import Checkpoint, LayerTowers
+from expertstream.checkpoint import Checkpoint, LayerTowers, limits
 from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.checkpoint.tower_names import ACTIVATION_SCALES
+from expertstream.models.from_transformers import as_gguf
 from expertstream.models.weights import Weights
 from expertstream.state.layout import CacheLayout
 
-MOST_LAYERS = 1024
+MOST_LAYERS = limits.LAYERS
 _HARMLESS = (*ACTIVATION_SCALES, ".rotary_emb.inv_freq")  # the last follows from the settings
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 class Source:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        towers: Mapping[int, LayerTowers],
-        config_keys: Mapping[str, str],
-        tensor_names: Mapping[str, str],
+        self, checkpoint: Checkpoint, towers: Mapping[int, LayerTowers], *_: object
     ) -> None:
         self.name, self.is_gguf = checkpoint.name, checkpoint.format == "gguf"
+        checkpoint = as_gguf(checkpoint)
         self.towers = towers
-        self.settings = settings = Hyperparameters(checkpoint, config_keys)
-        self.weights = Weights(checkpoint, towers, tensor_names)
+        self.settings = settings = Hyperparameters(checkpoint)
+        self.weights = Weights(checkpoint, towers)
         self.cache = CacheLayout()
         self.width = settings.count("embedding_length")
         key, older = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"

@@ -6,7 +6,6 @@ type that we cannot run, is noted and gets a stand-in, so that one build finds t
 """
 
 import math
-import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,6 +13,7 @@ from expertstream_native.formats import FORMATS
 from numpy.typing import DTypeLike
 
 from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor
+from expertstream.compute.layouts import layout_of
 from expertstream.compute.native import Native
 from expertstream.errors import CheckpointError
 from expertstream.kernels.linear import Matrix
@@ -21,35 +21,32 @@ from expertstream.platform.memory import HUGE_PAGE, Region, array_bytes, round_u
 from expertstream.platform.threads import for_each
 
 _READ_BYTES, _READ_THREADS = 16 << 20, 4
-ON_DISK = {"per_layer_token_embd.weight"}  # may be a hundred GB, and is only ever read by the row
 
-# Where safetensors checkpoints keep them, unless an architecture says otherwise.
-_TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_LAYER_NAMES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
+
+def is_on_disk(name: str) -> bool:
+    """By its name in a GGUF or in safetensors. It may be a hundred GB, and is read by the row."""
+    return name == "per_layer_token_embd.weight" or ".ngram_embedding." in name
+
+
+def expert_types(towers: Mapping[int, LayerTowers]) -> dict[str, str]:
+    """By tensor: the type whose kernels it needs; or for another layout, why it has none."""
+    types = {}
+    for layer in towers.values():
+        for projection in filter(None, (layer.gate, layer.up, layer.down)):
+            tower, layout = layer.towers[projection.tower], layout_of(layer, projection)
+            if not layout:
+                types[tower.name] = tower.type
+            elif obstacle := layout.obstacle(tower.columns, projection.first_row, projection.rows):
+                types[tower.name] = f"of {obstacle}"
+    return types
 
 
 class Weights:
-    def __init__(
-        self, checkpoint: Checkpoint, towers: Mapping[int, LayerTowers], names: Mapping[str, str]
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, towers: Mapping[int, LayerTowers]) -> None:
         self.checkpoint, self.towers = checkpoint, towers
-        self._layer_names = {**_LAYER_NAMES, **names}
         in_towers = {name for layer in towers.values() for name in layer.tensor_names}
-        elsewhere = in_towers | ON_DISK
-        dense = [tensor for name, tensor in checkpoint.tensors.items() if name not in elsewhere]
+        tensors = checkpoint.tensors.items()
+        dense = [tensor for name, tensor in tensors if not (name in in_towers or is_on_disk(name))]
         # Addresses for the worst case, in which everything is widened. Only what is used counts.
         self._region = Region(sum(4 * math.prod(t.shape) + t.nbytes + 128 for t in dense))
         self._used = 0
@@ -73,30 +70,24 @@ class Weights:
         return counts
 
     def _stored_name(self, name: str) -> str:
-        if self.checkpoint.format == "gguf":
-            return name
-        if match := re.fullmatch(r"blk\.(\d+)\.(\w+)(\.\w+)", name):
-            return f"model.layers.{match[1]}.{self._layer_names.get(match[2], match[2])}{match[3]}"
-        role, dot, kind = name.partition(".")
-        return _TOP_NAMES.get(role, role) + dot + kind
+        return self.checkpoint.origins.get(name, name)
 
     def has(self, name: str) -> bool:
-        return self._stored_name(name) in self.checkpoint.tensors
+        return name in self.checkpoint.tensors
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """A tensor that stays on disk. A length of None is taken from the file."""
-        name = self._stored_name(name)
         self._claimed.add(name)
         tensor = self.checkpoint.tensors.get(name)
         if tensor and len(shape) == len(tensor.shape):
             shape = tuple(want or found for want, found in zip(shape, tensor.shape, strict=True))
         lengths = tuple(length or 1 for length in shape)
         if tensor is None:
-            self.missing[name] = None
+            self.missing[self._stored_name(name)] = None
         elif not self.missing:  # else what is expected may come from a stand-in
             self.checkpoint.tensor(name, lengths)
         if tensor and tensor.type not in FORMATS:
-            self.unreadable[name] = tensor.type
+            self.unreadable[tensor.name] = tensor.type
         if tensor is None or self._is_hopeless:
             return Tensor(name, self.checkpoint.files[0], 0, 0, "F32", lengths)
         self.types.add(tensor.type)
@@ -108,7 +99,7 @@ class Weights:
 
     def ignore(self, *names: str) -> None:
         """For tensors that cannot change the result, or that are read elsewhere."""
-        self._claimed.update(map(self._stored_name, names))
+        self._claimed.update(names)
 
     def unclaimed(self) -> list[str]:
         return [name for name in self.checkpoint.tensors if name not in self._claimed]

@@ -24,6 +24,8 @@ class Cancelled(Exception):
     [("mixtral", 3), ("gpt_oss", 15), ("qwen3_next", 15)],  # a full window and a recurrent state
 )
 def test_reuse_progress_and_cancelling(torch, tmp_path, kind, recomputed):
+    from expertstream.integrations.transformers import load
+
     folder = tiny_models.write_tiny(kind, tmp_path, sliding_window=8 if kind == "gpt_oss" else None)
     expected = tiny_models.logits_of(tiny_models.plain(folder)).numpy()
     ids, heard = tiny_models.token_ids()[0].tolist(), []
@@ -32,7 +34,7 @@ def test_reuse_progress_and_cancelling(torch, tmp_path, kind, recomputed):
         if done:
             raise Cancelled
 
-    with open_model(str(folder), {"slots": 8, "threads": 1, "batch": 8}) as model:
+    with load(folder, slots=8, threads=1, batch=8) as model:
         model.sequence().feed([*ids[:12], 1, 1])
         sequence = model.sequence()
         logits = sequence.feed(ids[:15], lambda *progress: heard.append(progress))
@@ -48,9 +50,10 @@ def test_reuse_progress_and_cancelling(torch, tmp_path, kind, recomputed):
 
 
 @pytest.mark.oracle
-def test_run_says_which_route_it_takes(torch, mixtral, capsys):
-    answer = tiny_models.plain(mixtral).generate(torch.tensor([[5, 6]]), max_new_tokens=4)
-    folder = str(tiny_models.write_tokenizer(mixtral))
+def test_run_says_which_route_it_takes(torch, tmp_path, capsys):
+    model = tiny_models.write_tiny("flex_olmo", tmp_path)
+    answer = tiny_models.plain(model).generate(torch.tensor([[5, 6]]), max_new_tokens=4)
+    folder = str(tiny_models.write_tokenizer(model))
     flags = ["--raw", "--temperature", "0", "--max-tokens", "4", "--threads", "1"]
     with pytest.raises(SystemExit) as ended:
         main(["run", folder, "w5 w6", *flags])
@@ -75,9 +78,9 @@ def test_without_the_extra(tmp_path, monkeypatch):
     name = "model.layers.0.mlp.experts.{}_proj"
     weights = {name.format(role): np.zeros((2, 8, 8), np.float32) for role in ("up", "down")}
     save_file(weights, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nemotron_h"}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "flex_olmo"}))
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.delitem(sys.modules, "expertstream.integrations.transformers", raising=False)
     monkeypatch.delattr("expertstream.integrations.transformers", raising=False)
-    with pytest.raises(UnsupportedError, match=r"nemotron_h.*pip install '\.\[transformers\]'"):
+    with pytest.raises(UnsupportedError, match=r"flex_olmo.*pip install '\.\[transformers\]'"):
         open_model(str(tmp_path), {})

@@ -1,9 +1,9 @@
 """Any Mixture-of-Experts model that transformers knows, with its experts streamed.
 
 `loading` lets transformers build the model and load the dense weights. It holds back the experts'
-tensors, which `sources` finds, `quantisation` joins to their scales and `towers` lays out, and the
-look-up `tables`. `experts` then serves each experts module, with what `activations` makes of it.
-`engine` puts such a model under our own `Model`.
+tensors, which `sources` finds and `towers` lays out, and the look-up `tables`.
+`quantisation` has it expand the rest. `experts` then serves each experts module, with what
+`activations` makes of it. `engine` puts such a model under our own `Model`.
 """
 
 from importlib.util import find_spec

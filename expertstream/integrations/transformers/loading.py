@@ -16,6 +16,7 @@ import transformers
 from expertstream.checkpoint import Checkpoint, LayerTowers, Tensor, open_checkpoint
 from expertstream.checkpoint.names import HubName
 from expertstream.checkpoint.opening import Source, identify
+from expertstream.checkpoint.quantisation import Quantisation
 from expertstream.checkpoint.sources import CONFIG
 from expertstream.errors import (
     BudgetError,
@@ -30,7 +31,7 @@ from expertstream.integrations.transformers.experts import (
     TorchExperts,
     share_threads,
 )
-from expertstream.integrations.transformers.quantisation import Quantisation
+from expertstream.integrations.transformers.quantisation import prepare_quantisation
 from expertstream.integrations.transformers.sources import dense_tensors, find_sources
 from expertstream.integrations.transformers.tables import Table, find_tables
 from expertstream.integrations.transformers.towers import (
@@ -99,7 +100,7 @@ def split_options(
 def judge(settings: Settings, headers: Checkpoint) -> None:
     """Raise what loading would, as far as headers show it. No weight is read."""
     config, base = _architecture(headers)
-    Quantisation(headers, config)
+    prepare_quantisation(headers, config)
     try:
         with torch.device("meta"):
             model = base._from_config(config)
@@ -133,7 +134,7 @@ def load_model(
 ) -> Any:
     config, base = _architecture(checkpoint)
     share_threads(settings)
-    loader = _Loader(checkpoint, Quantisation(checkpoint, config), settings)
+    loader = _Loader(checkpoint, prepare_quantisation(checkpoint, config), settings)
     # transformers goes by a class's name and module, so the subclass keeps both.
     streaming: Any = type(base.__name__, (_Streaming, base), {"__module__": base.__module__})
     streaming._load_pretrained_model = staticmethod(loader.load_dense)

@@ -1,101 +1,19 @@
-"""The two ways in which large models are published: block-scaled FP8, and packed MXFP4."""
+"""Telling transformers to expand the dense weights of the quantised checkpoints that we serve."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from expertstream.checkpoint import Checkpoint, Tensor
-from expertstream.errors import CheckpointError, UnsupportedError
-
-PACKED_SUFFIX = "_blocks"  # `x_blocks` and `x_scales` stand for `x`, transposed
-ADVICE = "Use the model's BF16, FP8 or MXFP4 checkpoint, or a GGUF of it."
-_MXFP4_BLOCK = 32
+from expertstream.checkpoint import Checkpoint
+from expertstream.checkpoint.quantisation import METHODS, Quantisation
 
 
-@dataclass(frozen=True)
-class Weight:
-    """One tensor of expert weights, with types and shapes that count values rather than bytes."""
-
-    tensor: Tensor
-    scales: Tensor | None = None
-    block: tuple[int, int] = (1, 1)
-    flipped: bool = False  # transformers sees the transpose of what is stored
-
-
-class Quantisation:
-    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
-        """Refuses other methods, and tells transformers to expand the dense weights of these."""
-        self._checkpoint = checkpoint
-        stated = getattr(config, "quantization_config", None) or getattr(
-            config.get_text_config(), "quantization_config", None
-        )
-        self._declared = stated is not None
-        settings = dict(stated or {})
-        self._block = settings.get("weight_block_size")
-        if self._declared:
-            method = settings.get("quant_method")
-            served = AUTO_QUANTIZER_MAPPING["fp8"], AUTO_QUANTIZER_MAPPING["mxfp4"]
-            if AUTO_QUANTIZER_MAPPING.get(str(method)) not in served:
-                raise UnsupportedError(
-                    f"{checkpoint.name} is quantised with {method or 'an unnamed method'}, "
-                    f"which cannot be streamed. {ADVICE}"
-                )
-            config.quantization_config = settings | {"dequantize": True}
-        for tensor in checkpoint.tensors.values():
-            self._require_declared(tensor, tensor.type.startswith(("F8", "F4")))
-
-    def _require_declared(self, tensor: Tensor, quantised: bool) -> None:
-        if quantised and not self._declared:  # transformers would drop the dense weights' scales
-            raise CheckpointError(
-                f"{self._checkpoint.name}: {tensor.name} is quantised ({tensor.type}), but "
-                "config.json has no quantization_config. Download the model again."
-            )
-
-    def weight(self, tensor: Tensor) -> Weight:
-        scales = self._scales_of(tensor.name)
-        if scales is None:
-            return Weight(tensor)
-        self._require_declared(tensor, True)
-        if scales.type == "U8":
-            scales = replace(scales, type="F8_E8M0")
-        if tensor.name.endswith(PACKED_SUFFIX):
-            packed = (*scales.shape, _MXFP4_BLOCK // 2)
-            if tensor.type != "U8" or tensor.shape != packed or not scales.shape:
-                raise self._misfit(tensor, scales)
-            shape = (*scales.shape[:-1], scales.shape[-1] * _MXFP4_BLOCK)
-            return Weight(replace(tensor, type="F4", shape=shape), scales, (1, _MXFP4_BLOCK), True)
-        if len(tensor.shape) < 2:
-            raise self._misfit(tensor, scales)
-        if tensor.type == "I8":  # in an FP8 checkpoint, two FP4 values to a byte
-            tensor = replace(tensor, type="F4", shape=(*tensor.shape[:-1], 2 * tensor.shape[-1]))
-        if scales.shape in (tensor.shape[:-2], (*tensor.shape[:-2], 1)):  # one for each matrix
-            scales = replace(scales, shape=(*tensor.shape[:-2], 1, 1))
-        return Weight(tensor, scales, self._block_of(tensor, scales))
-
-    def _scales_of(self, name: str) -> Tensor | None:
-        if name.endswith(PACKED_SUFFIX):
-            names = [name.removesuffix(PACKED_SUFFIX) + "_scales"]
-        else:
-            module = name.removesuffix(".weight")
-            names = [f"{name}_scale_inv", f"{name}_scale"]
-            names += [f"{module}.scale", f"{module}.qscale_weight"]
-        return next(filter(None, map(self._checkpoint.tensors.get, names)), None)
-
-    def _block_of(self, tensor: Tensor, scales: Tensor) -> tuple[int, int]:
-        if len(scales.shape) != len(tensor.shape) or scales.shape[:-2] != tensor.shape[:-2]:
-            raise self._misfit(tensor, scales)
-        (rows, columns), grid = tensor.shape[-2:], scales.shape[-2:]
-        match self._block:  # the stated block may hang over the matrix's edges
-            case [int(high), int(wide)] if high > 0 and wide > 0:
-                if grid == (-(-rows // high), -(-columns // wide)):
-                    return high, wide
-        if 0 in grid or rows % grid[0] or columns % grid[1]:
-            raise self._misfit(tensor, scales)
-        return rows // grid[0], columns // grid[1]
-
-    def _misfit(self, tensor: Tensor, scales: Tensor) -> CheckpointError:
-        return CheckpointError(
-            f"{self._checkpoint.name}: the scales {scales.name}, {list(scales.shape)}, do not fit "
-            f"{tensor.name}, {tensor.type} {list(tensor.shape)}. {ADVICE}"
-        )
+def prepare_quantisation(checkpoint: Checkpoint, config: Any) -> Quantisation:
+    """Refuses other methods."""
+    served = [AUTO_QUANTIZER_MAPPING[method] for method in METHODS]
+    methods = [name for name, quantizer in AUTO_QUANTIZER_MAPPING.items() if quantizer in served]
+    quantisation = Quantisation(checkpoint, methods)
+    quantisation.check()
+    if quantisation.settings is not None:
+        config.quantization_config = {**quantisation.settings, "dequantize": True}
+    return quantisation

@@ -15,8 +15,8 @@ from transformers.core_model_loading import (
 )
 
 from expertstream.checkpoint import Checkpoint, Tensor
+from expertstream.checkpoint.quantisation import PACKED_SUFFIX, Quantisation, Weight
 from expertstream.errors import CheckpointError, UnsupportedError
-from expertstream.integrations.transformers.quantisation import PACKED_SUFFIX, Quantisation, Weight
 
 _FP8 = ("F8_E4M3", "F8_E5M2")
 _DTYPES = {

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 
 from expertstream.checkpoint import LayerTowers, Projection, Tensor, Tower, row_bytes
+from expertstream.checkpoint.quantisation import ADVICE, Quantisation, Weight
 from expertstream.checkpoint.tensor_types import FLOAT_TYPES
+from expertstream.checkpoint.tower_names import ACTIVATION_SCALES
 from expertstream.compute.layouts import layout_of
 from expertstream.errors import CheckpointError, UnsupportedError
-from expertstream.integrations.transformers.quantisation import ADVICE, Quantisation, Weight
 from expertstream.integrations.transformers.sources import Sources
 
 _SMALL_HIDDEN, _SMALL_WIDTH = 4, 6
-_UNUSED_WHEN_DEQUANTISED = ("activation_scale", "input_scale", "qscale_act")
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 
 
@@ -199,6 +199,6 @@ class TowerFinder:
         for target, found in sources.items():
             if target.startswith(f"{self._path}.") and target not in own:
                 for name in {tensor.name for tensor in found.tensors} - self._names:
-                    if not name.endswith(_UNUSED_WHEN_DEQUANTISED):
+                    if not name.endswith(ACTIVATION_SCALES):
                         raise self._refusal(f"the extra tensor {name}")
                     self._names.add(name)

@@ -1,0 +1,222 @@
+"""Parts that several architectures state in the same way."""
+
+import math
+
+import numpy as np
+
+from expertstream.checkpoint import Tensor, derived
+from expertstream.models.from_transformers._translation import Translation
+
+SIGMOID, SOFTMAX = 2, 1  # GGUF's numbers for how a router scores
+MIXTRAL_NAMES = {
+    "block_sparse_moe.gate": "ffn_gate_inp",
+    "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias",
+    "block_sparse_moe.gate.e_score_correction_bias": "exp_probs_b.bias",
+}
+LATENT_NAMES = {
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q_a", "q_b", "kv_b")},
+    **{f"self_attn.{x}_layernorm": f"attn_{x}_norm" for x in ("q_a", "kv_a")},
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+}
+DELTA_NET_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+}
+
+
+def rope_key(name: str, kind: str = "") -> str:
+    """Where a setting of the rotary embedding may be. `kind` is that of a layer."""
+    if kind:
+        return f"rope_parameters.{kind}.{name}"
+    return f"rope_parameters.{name} rope_scaling.{name}"
+
+
+def rope_type(t: Translation, kind: str = "") -> str:
+    return str(t.config.get(f"{rope_key('rope_type', kind)} {rope_key('type', kind)}", "default"))
+
+
+def rope(t: Translation, base: float = 10000, share: float | None = None, kind: str = "") -> None:
+    """`base` is the model type's default. So is `share`, if only part of a head can turn."""
+    config, scaling = t.config, rope_type(t, kind)
+    t.settings["rope.freq_base"] = config.number(f"{rope_key('rope_theta', kind)} rope_theta", base)
+    shares = f"{rope_key('partial_rotary_factor', kind)} partial_rotary_factor"
+    if share:
+        t.settings["rope.dimension_count"] = int(t.head_size * config.number(shares, share))
+    else:
+        t.require(shares, 1)
+    if scaling in ("default", "mrope"):
+        return
+    if scaling not in ("linear", "yarn"):
+        raise t.unsupported(f"the rope_type {scaling[:40]!r}")
+    t.settings["rope.scaling.type"] = scaling
+    keys = {
+        "factor": "factor",
+        "original_context_length": "original_max_position_embeddings",
+        "yarn_beta_fast": "beta_fast",
+        "yarn_beta_slow": "beta_slow",
+        "yarn_truncate": "truncate",
+    }
+    t.copy({f"rope.scaling.{ours}": rope_key(theirs, kind) for ours, theirs in keys.items()})
+    if scaling == "yarn":
+        stretch = 0.1 * math.log(max(1, config.number(rope_key("factor", kind))))
+        own, whole = (config.get(rope_key(key, kind)) for key in ("mscale", "mscale_all_dim"))
+        gain = usual = 1 + stretch
+        if own and whole:
+            own, whole = (config.number(rope_key(k, kind)) for k in ("mscale", "mscale_all_dim"))
+            gain = (1 + own * stretch) / (1 + whole * stretch)
+        gain = config.number(rope_key("attention_factor", kind), gain)
+        t.settings["rope.scaling.attn_factor"] = gain / usual
+
+
+def sectioned_rope(t: Translation, base: float, share: float | None) -> None:
+    """In text every section follows the position, so one section is the same as any."""
+    rope(t, base, share)
+    t.settings["rope.dimension_sections"] = [4096, 4096, 4096, 0]
+
+
+def pair_up(tensor: Tensor, heads: int, skip: int = 0) -> Tensor:
+    """Put side by side the rows that turn together, which lie in the two halves of each head."""
+    by_head = np.arange(tensor.shape[0]).reshape(heads, -1)
+    paired = by_head[:, skip:].reshape(heads, 2, -1).swapaxes(1, 2).reshape(heads, -1)
+    return derived.pick_rows(tensor, np.hstack([by_head[:, :skip], paired]).ravel())
+
+
+def halves(tensor: Tensor) -> list[Tensor]:
+    return derived.split(tensor, tensor.shape[0] // 2)
+
+
+def taps(tensor: Tensor) -> Tensor:
+    """A convolution's weights, without torch's dimension of one."""
+    return derived.reshaped(tensor, tensor.shape[0], -1) if len(tensor.shape) > 1 else tensor
+
+
+def decay(tensor: Tensor) -> Tensor:
+    """From `A_log`."""
+    return derived.mapped(derived.reshaped(tensor, -1), lambda x: -np.exp(x))
+
+
+def add_one_to_norms(t: Translation, but: str = "ssm_norm") -> None:
+    """For models that store a norm's weight less one."""
+    for name, tensor in t.tensors.items():
+        if "norm" in name and name.endswith(".weight") and but not in name:
+            t.tensors[name] = derived.mapped(tensor, lambda x: x + 1)
+
+
+def leading_dense_layers(t: Translation, key: str = "first_k_dense_replace") -> None:
+    dense = t.layers_of("mlp_layer_types", ["dense"])
+    if dense and dense != sorted(dense, reverse=True):
+        raise t.unsupported("dense layers among those with experts")
+    count = sum(dense) if dense else t.config.count(key, 0, least=0)
+    t.settings["leading_dense_block_count"] = count
+
+
+def biased_routing(t: Translation) -> None:
+    """As DeepSeek-V3 has it: sigmoid scores, groups, shared experts and leading dense layers."""
+    t.settings |= {"expert_gating_func": SIGMOID, "expert_weights_norm": True}
+    t.settings["expert_shared_count"] = 0
+    t.copy(
+        {
+            "expert_weights_norm": "norm_topk_prob moe_renormalize",
+            "expert_weights_scale": "routed_scaling_factor",
+            "expert_group_count": "n_group num_expert_group",
+            "expert_group_used_count": "topk_group",
+            "expert_shared_count": "n_shared_experts num_shared_experts",
+        }
+    )
+    leading_dense_layers(t)
+
+
+def latent_attention(t: Translation) -> None:
+    """Its settings, with `attn_kv_b` whole."""
+    turned, unturned = (t.config.count(f"qk_{x}_head_dim", least=0) for x in ("rope", "nope"))
+    t.settings |= {"rope.dimension_count": turned, "attention.key_length": turned + unturned}
+    t.copy(
+        {
+            "attention.value_length": "v_head_dim",
+            "attention.q_lora_rank": "q_lora_rank",
+            "attention.kv_lora_rank": "kv_lora_rank",
+        }
+    )
+
+
+def latent_rope(t: Translation) -> None:
+    """With YaRN, the gain goes on whole scores, and none on the turns."""
+    rope(t)
+    if rope_type(t) == "yarn":
+        whole = t.config.get(rope_key("mscale_all_dim"))
+        if not whole or t.config.get(rope_key("mscale")) != whole:
+            raise t.unsupported("YaRN without an equal mscale and mscale_all_dim")
+        t.require(rope_key("attention_factor"), 1)
+        del t.settings["rope.scaling.attn_factor"]
+        multiplier = 0.1 * t.config.number(rope_key("mscale_all_dim"))
+        t.settings["rope.scaling.yarn_log_multiplier"] = multiplier
+
+
+def delta_net(t: Translation) -> None:
+    """Qwen's, after its tensors are named."""
+    size, heads = map(t.config.count, ("linear_key_head_dim", "linear_num_value_heads"))
+    t.require("linear_value_head_dim", size)
+    t.settings |= {"ssm.state_size": size, "ssm.time_step_rank": heads}
+    t.copy(
+        {
+            "ssm.group_count": "linear_num_key_heads",
+            "ssm.conv_kernel": "linear_conv_kernel_dim",
+            "full_attention_interval": "full_attention_interval",
+        }
+    )
+    if recurrent := t.layers_of("layer_types", ["linear_attention"]):
+        t.settings["attention.recurrent_layers"] = recurrent
+    t.change("ssm_conv1d", taps)
+    t.change("ssm_a", decay)
+
+
+def deal_value_heads(t: Translation) -> None:
+    """transformers keeps a key head's value heads together; a GGUF goes round the key heads."""
+    keys, values = map(t.config.count, ("linear_num_key_heads", "linear_num_value_heads"))
+    if keys == values:
+        return
+
+    def order(length: int, skip: int = 0) -> np.ndarray:
+        grouped = np.arange(skip, length).reshape(keys, values // keys, -1)
+        return np.concatenate([np.arange(min(skip, length)), grouped.swapaxes(0, 1).ravel()])
+
+    queries_and_keys = 2 * keys * t.config.count("linear_key_head_dim")
+    t.change(
+        "attn_qkv ssm_conv1d", lambda x: derived.pick_rows(x, order(x.shape[0], queries_and_keys))
+    )
+    by_head = "attn_gate ssm_alpha ssm_beta ssm_a ssm_dt"
+    t.change(by_head, lambda x: derived.pick_rows(x, order(x.shape[0])))
+    t.change("ssm_out", lambda x: derived.pick_columns(x, order(x.shape[-1])))
+
+
+def granite(t: Translation, names: dict[str, str] | None = None) -> None:
+    """The multipliers, the router and the shared expert."""
+    t.copy(
+        {
+            "attention.scale": "attention_multiplier",
+            "embedding_scale": "embedding_multiplier",
+            "residual_scale": "residual_multiplier",
+            "logit_scale": "logits_scaling",
+        }
+    )
+    usual = {
+        "block_sparse_moe.router": "ffn_gate_inp",
+        "block_sparse_moe.router.layer": "ffn_gate_inp",
+        "shared_mlp.input_linear": "ffn_gate_up_shexp",
+        "shared_mlp.output_linear": "ffn_down_shexp",
+    }
+    t.name_tensors(usual | (names or {}))
+    t.divide("ffn_gate_up_shexp", "ffn_gate_shexp ffn_up_shexp", halves)
+
+
+def qwen_routing(t: Translation, normalize: bool) -> None:
+    t.settings["expert_weights_norm"] = t.config.flag("norm_topk_prob", normalize)
+    t.require("use_sliding_window", False)
