@@ -40,7 +40,7 @@ def load(source: str | os.PathLike[str], **knobs: Any) -> Model:
 class TorchEngine:
     """A `Backend` with one cache, which sequences take turns to use."""
 
-    parallel = 1
+    parallel, checks_drafts = 1, False
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, options: dict[str, Any]) -> None:
         self.checkpoint = checkpoint
@@ -76,6 +76,9 @@ class TorchEngine:
             self._request = one.request
             self._model.expertstream.begin_request()
         return _Forward(self, one)
+
+    def borrow(self, nbytes: int) -> bool:
+        return self.runner.ledger.take(nbytes)
 
     def forget(self) -> None:
         self._cache, self.held = None, []
