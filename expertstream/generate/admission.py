@@ -51,6 +51,7 @@ class Admission:
     def resume(self, request: Request) -> None:
         """Let it start from as much as is known of its tokens."""
         assert request.state
+        request.state.anchor = request.anchor
         request.state.resume(request.tokens[: request.position], request.answering)
         if request.cached is None:
             request.started_at = time.monotonic()

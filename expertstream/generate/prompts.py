@@ -4,9 +4,8 @@ import operator
 from collections.abc import Iterable, Sequence, Sized
 from itertools import islice
 
-from expertstream.errors import ContextFullError, InputError
+from expertstream.errors import InputError
 from expertstream.runtime.backend import Backend
-from expertstream.settings import variable
 from expertstream.text import TokenLimit
 
 MOST_STOPS, LONGEST_STOP = 1024, 4096  # docs/CHAT.md states these
@@ -38,14 +37,6 @@ def checked_ids(
                 f"token id {token} is out of range: ids run 0 to {vocabulary_size - 1}"
             )
     return ids
-
-
-def check_room(tokens: int, context: int) -> None:
-    if tokens > context:
-        raise ContextFullError(
-            f"{tokens} tokens do not fit the context of {context}. "
-            f"Give fewer, or raise {variable('context')}."
-        )
 
 
 def checked_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -93,7 +93,7 @@ class ChatTemplate:
     ) -> PromptText:
         """The prompt for a conversation in OpenAI's shape, fitted to this template's habits."""
         tools = read_tools(tools)
-        self._check_size(messages, template_arguments, limit)
+        self._check_size(messages, tools, template_arguments, limit)
         messages = read_messages(messages)
         asks = reasoning_effort is not None or enable_thinking is False
         knows = asks and thinking.takes_efforts(self._tool_source if tools else self.source)
@@ -104,13 +104,17 @@ class ChatTemplate:
         mask = Mask(self.tokenizer.markers)
         hidden, tools, arguments = self._hide(mask, messages, tools, arguments)
         if continue_final_message:
-            text = self._continued(hidden, tools, arguments, mask.bookmark)
-        else:
-            text = self._fitted(hidden, tools, arguments)
+            hidden[-1] = _marked(hidden[-1], mask.bookmark)
+            arguments["add_generation_prompt"] = False
+        text = self._fitted(hidden, tools, arguments, limit)
+        if continue_final_message:
+            text = _up_to(text, mask.bookmark, trim=bool(messages[-1]["content"]))
         text, plain = mask.reveal(text)
         return PromptText(text, plain, _turn_start(text, messages))
 
-    def _check_size(self, messages: Messages, arguments: Any, limit: TokenLimit | None) -> None:
+    def _check_size(
+        self, messages: Messages, tools: Any, arguments: Any, limit: TokenLimit | None
+    ) -> None:
         """Before anything is copied."""
         if limit and isinstance(messages, list | tuple) and len(messages) > limit.most:
             sample = messages[:: len(messages) // 64 + 1]
@@ -124,7 +128,9 @@ class ChatTemplate:
             self.tokenizer.refuse_if_far_over(texts, limit)
         if size_of(arguments, most, "a template argument") > most:
             raise InputError(f"the template arguments may have {most:,} characters in all")
-        if (size := size_of(messages, most, "a message")) > most:
+        size = size_of(messages, most, "a message")
+        size += sum(size_of(tool, most, "a tool") for tool in tools or ())
+        if size > most:
             assert limit
             raise limit.error(size // 3, estimated=True)
 
@@ -135,34 +141,22 @@ class ChatTemplate:
         documents = {"documents": mask.hide(arguments.get("documents"))}
         return hidden, mask.hide(tools), arguments | documents
 
-    def _continued(
+    def _fitted(
         self,
         messages: list[Message],
         tools: list[Message] | None,
         arguments: dict[str, Any],
-        bookmark: str,
+        limit: TokenLimit | None,
     ) -> str:
-        *earlier, final = messages
-        if final["role"] != "assistant" or "tool_calls" in final:
-            raise InputError(
-                "only a final message of the assistant's, without tool calls, can be continued"
-            )
-        marked = final | {"content": f"{final['content']}{bookmark} "}
-        whole = self._fitted(
-            [*earlier, marked], tools, arguments | {"add_generation_prompt": False}
-        )
-        text, found, rest = whole.rpartition(bookmark)
-        if not found:
-            raise InputError("the model's chat template does not print the message to continue")
-        # As in transformers: white space at its end goes if the template trims messages.
-        return text if rest.startswith(" ") or not final["content"] else text.rstrip()
+        source = self._tool_source if tools else self.source
+        usual = self._variables | {"add_generation_prompt": True} | arguments
+        most = limit.largest_conversation if limit else math.inf
 
-    def _fitted(
-        self, messages: list[Message], tools: list[Message] | None, arguments: dict[str, Any]
-    ) -> str:
         def render(fitted: list[Message], listed: list[Message] | None) -> str:
             try:
-                return self.render(fitted, tools=listed, **arguments)
+                return self._sandbox.render(
+                    source, usual | {"messages": fitted, "tools": listed}, most
+                )
             except sandbox.TemplateLimitError as error:
                 if not self.habits(bool(tools)).works:
                     raise
@@ -231,6 +225,22 @@ class ChatTemplate:
         if self._ensures_bos and bos is not None and tokens[:1] != [bos]:
             return [bos, *tokens]
         return tokens
+
+
+def _marked(final: Message, bookmark: str) -> Message:
+    if final["role"] != "assistant" or "tool_calls" in final:
+        raise InputError(
+            "only a final message of the assistant's, without tool calls, can be continued"
+        )
+    return final | {"content": f"{final['content']}{bookmark} "}
+
+
+def _up_to(whole: str, bookmark: str, trim: bool) -> str:
+    """As in transformers, white space at the end goes if the template trims messages."""
+    text, found, rest = whole.rpartition(bookmark)
+    if not found:
+        raise InputError("the model's chat template does not print the message to continue")
+    return text.rstrip() if trim and not rest.startswith(" ") else text
 
 
 def _turn_start(text: str, messages: list[Message]) -> int:

@@ -3,10 +3,10 @@
 A message's new form depends on no later turn, or each turn would change the prompt's prefix.
 """
 
-import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from expertstream.text.conversation import REASONING_KEYS, Message
@@ -45,6 +45,8 @@ def fit(
         messages = list(_without_late_system(messages, habits))
     if not habits.several_calls:
         messages = list(_one_call_each(messages))
+    if habits.short_ids or habits.names_in_ids:
+        messages = list(_with_new_ids(messages, habits))
     messages = list(_calls_and_results(messages, habits, format))
     if habits.needs_reasoning:
         messages = [with_reasoning(message) for message in messages]
@@ -137,7 +139,7 @@ def _calls_and_results(
             waiting -= 1
             # Granite 3's templates print any role, and the models know this one.
             role = "tool_response" if format is GRANITE_LIST and not habits.prints_calls else "tool"
-            yield message | {"role": role, "tool_call_id": _id(message["tool_call_id"], habits)}
+            yield message | {"role": role}
 
 
 def _calling(message: Message, habits: Habits, format: ReplyFormat) -> Message:
@@ -149,19 +151,35 @@ def _calling(message: Message, habits: Habits, format: ReplyFormat) -> Message:
     if not habits.reasoning_beside_content:
         reasoning = [message.pop(key, None) for key in REASONING_KEYS]
         content = _joined(reasoning[0], content)
+    elif habits.content_after_results and content:  # where it would end the model's turn
+        message |= dict.fromkeys(REASONING_KEYS, _joined(message.get(REASONING_KEYS[0]), content))
+        content = ""
     message["tool_calls"] = []
     for call in calls:
         function = dict(call["function"])
         if habits.arguments_as_text:
             function["arguments"] = _json(function["arguments"])
-        message["tool_calls"].append(call | {"id": _id(call["id"], habits), "function": function})
+        message["tool_calls"].append(call | {"function": function})
     return message | {"content": None if habits.null_content else content}
 
 
-def _id(given: str, habits: Habits) -> str:
-    if not habits.short_ids or (len(given) == 9 and given.isalnum()):
-        return given
-    return hashlib.sha256(given.encode()).hexdigest()[:9]
+def _with_new_ids(messages: list[Message], habits: Habits) -> Iterator[Message]:
+    """Numbered through the conversation: Kimi's `functions.NAME:0`, or nine characters."""
+    numbers, new = count(), dict[str, str]()
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            id, number = call["id"], next(numbers)
+            if habits.names_in_ids:
+                id = f"functions.{call['function']['name']}:{number}"
+            elif not (len(id) == 9 and id.isalnum()):
+                id = f"n{number:08}"
+            new[call["id"]] = id
+            calls.append(call | {"id": id})
+        if message["role"] == "tool":
+            yield message | {"tool_call_id": new.get(message["tool_call_id"], "n" * 9)}
+        else:
+            yield message | {"tool_calls": calls} if calls else message
 
 
 def _merged(messages: list[Message]) -> list[Message]:

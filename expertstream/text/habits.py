@@ -33,8 +33,10 @@ class Habits:
     arguments_as_text: bool = False
     null_content: bool = False  # it prints calls only from a message whose content is null
     short_ids: bool = False  # a call's id must have nine letters and digits
+    names_in_ids: bool = False  # it prints a call's id in place of its tool's name
     several_calls: bool = True  # in one message
     reasoning_beside_content: bool = True  # in a message with calls
+    content_after_results: bool = False  # it prints such a message's content too late
     tool_role: bool = True
     lone_results: bool = True  # it prints a result that follows no call
     efforts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # see `thinking`
@@ -149,14 +151,17 @@ def _call_habits(out: Outputs) -> dict[str, Any]:
     style = max(_STYLES, key=merit)  # the first of the best
     call, printed = out["call", style], merit(style)[0]
     loop = out["loop", style].partition("zqresult0")[0]
+    turn, reasoned = call.partition("zquser")[2], out["reasoned call", style]
     return {
+        "names_in_ids": _LONG_ID in turn and "zqtool" not in turn,
+        "content_after_results": _in_order(reasoned, "zqreason", "zqresult0", "zqanswer"),
         "rewrites_loops": not out["loop and user", style].startswith(loop),
         "prints_calls": printed,
         "arguments_as_text": style[0],
         "null_content": style[1],
         "short_ids": style[2],
         "several_calls": not printed or "zqvalue1" in out["two calls", style],
-        "reasoning_beside_content": not printed or bool(out["reasoned call", style]),
+        "reasoning_beside_content": not printed or bool(reasoned),
         "tool_role": "zqresult0" in call or "zquser" not in out["plain"],
         "lone_results": "zqresult0" in out["lone result", style],
     }

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import signal
 import socket
@@ -51,8 +52,9 @@ class Sandbox:
         self._timer: threading.Timer | None = None
         self._uses, self._used_at = 0, 0.0
 
-    def render(self, source: str, variables: Mapping[str, Any]) -> str:
-        (reply,) = self._replies(source, [variables])
+    def render(self, source: str, variables: Mapping[str, Any], most: float = math.inf) -> str:
+        """`most` lowers the number of characters that it may write."""
+        (reply,) = self._replies(source, [variables], most)
         if "text" in reply:
             return reply["text"]
         if reply["fault"] == "input":
@@ -61,7 +63,7 @@ class Sandbox:
 
     def render_all(self, source: str, each: Sequence[Mapping[str, Any]]) -> list[str | None]:
         """The text for each set of variables, or None where the template fails."""
-        return [reply.get("text") for reply in self._replies(source, each)]
+        return [reply.get("text") for reply in self._replies(source, each, math.inf)]
 
     def close(self) -> None:
         """End the process that waits, if one does. It can still be used afterwards."""
@@ -72,14 +74,16 @@ class Sandbox:
         if worker:
             worker.close()
 
-    def _replies(self, source: str, each: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    def _replies(
+        self, source: str, each: Sequence[Mapping[str, Any]], most: float
+    ) -> list[dict[str, str]]:
         variables = _to_json(each)
         request = {
             "source": source,
             "path": [entry for entry in sys.path if isinstance(entry, str) and entry],
             "cpu_seconds": CPU_SECONDS,
             "memory_bytes": _MEMORY_BYTES + _MEMORY_PER_CHARACTER * len(variables),
-            "characters": _OUTPUT_CHARACTERS + _OUTPUT_PER_CHARACTER * len(variables),
+            "characters": min(most, _OUTPUT_CHARACTERS + _OUTPUT_PER_CHARACTER * len(variables)),
         }
         with self._lock:
             worker, self._idle = self._idle, None

@@ -29,7 +29,7 @@ SAMPLE = "It's <s>12  é\n\n日本<|im_end|> <think>🦀"
 class InProcess(sandbox.Sandbox):
     """The template is ours, and a process would take most of the fuzzer's time."""
 
-    def _replies(self, source, each):
+    def _replies(self, source, each, most):
         request = {"source": source, "characters": 1 << 20, "memory_bytes": 0}
         return [template_worker._answer(request, v) for v in json.loads(sandbox._to_json(each))]
 

@@ -89,6 +89,16 @@ HABITS = {
              + CALLS),
         [U, CALL], '[user][assistant]({"a": 1})',
     ),
+    "prints ids for names": (
+        each("{{ m.content }}{{ m.tool_call_id }}{% for c in m.tool_calls %}{{ c.id }}{% endfor %}"
+             + CALLS),
+        [U, CALL, RESULT], '[user]U[assistant]functions.f:0({"a": 1})[tool]Rfunctions.f:0',
+    ),
+    "prints a call's content after its result": (
+        each("{{ m.reasoning }}" + CALLS + "{{ m.content if not m.tool_calls }}"
+             "{{ loop.previtem.content if m.role == 'tool' }}"),
+        [U, CALL | {"content": "A"}, RESULT], '[user]U[assistant]A({"a": 1})[tool]R',
+    ),
     "prints no calls": (
         "{# <tool_call> #}" + each("{{ m.content }}"), [U, CALL, RESULT],
         f"[user]U[assistant]{WRITTEN}[tool]R",
