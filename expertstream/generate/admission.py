@@ -94,6 +94,10 @@ class Admission:
                     room -= len(members[request].tokens)
             if turn := self._start(members):
                 return turn
+            if any(each.drafts for each in members.values()):  # a guess is worth nobody's memory
+                for request in members:
+                    request.draft = []
+                continue
             rows, holders = limit - room, [r for r in self.requests if r.state and r not in paused]
             if self._free_resting([*requests, *paused], LULL_SECONDS):
                 continue
