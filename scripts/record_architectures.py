@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.models.samples import DATA, RECORDED, TOKENS, all_samples
 
 
-def logits_of(path: Path, vocabulary_size: int) -> np.ndarray:
+def logits_of(path: Path, vocabulary_size: int, flash_attention: bool) -> np.ndarray:
     """After each token. The cache is float32, so that the oracle adds little error of its own."""
     model = llama_cpp.llama_model_load_from_file(
         bytes(path), llama_cpp.llama_model_default_params()
@@ -26,7 +26,11 @@ def logits_of(path: Path, vocabulary_size: int) -> np.ndarray:
     options = llama_cpp.llama_context_default_params()
     options.n_ctx = options.n_batch = 256
     options.n_threads = options.n_threads_batch = 1
-    options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    options.flash_attn_type = (
+        llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        if flash_attention
+        else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    )
     options.type_k = options.type_v = llama_cpp.GGML_TYPE_F32
     context = llama_cpp.llama_init_from_model(model, options)
     rows = []
@@ -55,7 +59,8 @@ def main() -> None:
         sample = samples[name]()
         with tempfile.TemporaryDirectory() as folder:
             path = sample.write(Path(folder, f"{name}.gguf"))
-            logits = logits_of(path, len(sample.tensors["token_embd.weight"]))
+            vocabulary_size = len(sample.tensors["token_embd.weight"])
+            logits = logits_of(path, vocabulary_size, sample.needs_flash_attention)
         np.savez(
             DATA / f"{name}.npz",
             logits=logits[RECORDED].astype(np.float16),

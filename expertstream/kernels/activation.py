@@ -18,6 +18,7 @@ class Curve(IntEnum):
     RELU = 3
     RELU_SQUARED = 4
     SIGMOID = 5
+    SITU = 6  # soft_cap(x, cap) * sigmoid(x)
 
 
 class Activation(NamedTuple):
@@ -27,6 +28,8 @@ class Activation(NamedTuple):
     limit: float = math.inf
     shift: float = 0.0
     steepness: float = 1.0  # of SILU: x * sigmoid(steepness * x)
+    cap: float = 0.0  # of SITU
+    up_cap: float = 0.0  # a soft cap on `up`, if not zero
 
 
 ACTIVATIONS = {
@@ -56,6 +59,23 @@ def sigmoid(x: np.float32) -> np.float32:
 
 
 @inline
+def softplus(x: np.float32) -> np.float32:
+    """log(1 + exp(x)), by the series of log(1 + e) in z = e / (2 + e), which is at most 1/3."""
+    e = exp(-abs(x))
+    z = e / (np.float32(2) + e)
+    square = z * z
+    series = fma(fma(fma(square, 2 / 13, 2 / 11), square, 2 / 9), square, 2 / 7)
+    series = fma(fma(fma(series, square, 2 / 5), square, 2 / 3), square, 2.0)
+    return fma(series, z, np.float32(0) if x < 0 else x)
+
+
+@inline
+def softly_capped(x: np.float32, cap: float) -> np.float32:
+    """cap * tanh(x / cap)"""
+    return np.float32(2 * cap) * (sigmoid(x * np.float32(2 / cap)) - np.float32(0.5))
+
+
+@inline
 def apply_curve(activation: Activation, x: F32x1) -> None:
     limit, steepness = np.float32(activation.limit), np.float32(activation.steepness)
     for i in range(len(x)):
@@ -72,6 +92,9 @@ def apply_curve(activation: Activation, x: F32x1) -> None:
     elif activation.curve == Curve.SIGMOID:
         for i in range(len(x)):
             x[i] = sigmoid(x[i])
+    elif activation.curve == Curve.SITU:
+        for i in range(len(x)):
+            x[i] = softly_capped(x[i], activation.cap) * sigmoid(x[i])
     else:
         for i in range(len(x)):
             positive = np.float32(0) if x[i] < 0 else x[i]
@@ -82,6 +105,8 @@ def apply_curve(activation: Activation, x: F32x1) -> None:
 def apply_gate(activation: Activation, gate: F32x1, up: F32x1) -> None:
     """Leaves the result in `up`, and spoils `gate`."""
     apply_curve(activation, gate)
+    for i in range(len(up) if activation.up_cap else 0):
+        up[i] = softly_capped(up[i], activation.up_cap)
     limit, shift = np.float32(activation.limit), np.float32(activation.shift)
     for i in range(len(up)):
         value = limit if up[i] > limit else up[i]
@@ -98,3 +123,14 @@ def gated(tape: Tape, activation: Activation, gate: F32x2, up: F32x2) -> F32x2:
     assert gate.shape == up.shape
     tape.add_rows(_gate.bind(activation, gate, up), len(up))
     return up
+
+
+@kernel
+def _curve(token: int, /, activation: Activation, x: F32x2) -> None:
+    apply_curve(activation, x[token])
+
+
+def ungated(tape: Tape, activation: Activation, x: F32x2) -> F32x2:
+    """In place."""
+    tape.add_rows(_curve.bind(activation, x), len(x))
+    return x

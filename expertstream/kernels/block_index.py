@@ -1,23 +1,56 @@
-"""Choosing, for each token, the earlier blocks of positions whose keys match it best."""
+"""Choosing, for each token, the earlier blocks of positions whose keys match it best.
 
+A heap of the best so far needs no room that grows with the context. No two entries are equal,
+so a lone token's blocks can be shared out among the threads without changing the choice.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from expertstream.compute.intrinsics import at, call_native, view
-from expertstream.compute.jit import F32x2, F32x3, I32x1, I32x2, I64x1, I64x2, inline, kernel
+from expertstream.compute.jit import (
+    Call,
+    F32x1,
+    F32x2,
+    F32x3,
+    I32x1,
+    I32x2,
+    I64x1,
+    I64x3,
+    inline,
+    kernel,
+)
 from expertstream.compute.tape import Tape
 from expertstream.kernels.attention import PAGE, Cached, cached_at
 from expertstream.kernels.batch import Carried, add_sequences, carry
 
-_LOW_HALF = 2**32 - 1
+_LOW_HALF, _NOTHING = 2**32 - 1, -(2**63)
+_NO_WEIGHTS = np.zeros((0, 0), np.float32)
 
 
 class Picks(NamedTuple):
     """A token that has fewer whole blocks behind it than fit here fills the start of its row."""
 
-    blocks: I32x2  # [token, pick], in rising order
+    blocks: I32x2  # [token and group, pick], in rising order
     block_size: int
+    groups: int = 1  # of heads, each with picks of its own
+    recent: int = 0  # a block that has one of the last so many positions is seen without a pick
+
+
+class _Search(NamedTuple):
+    heaps: I64x3  # [token and group, part of the context, pick]
+    scores: F32x3  # each worker's own
+    index: I32x1
+    matmul: int
+
+
+@inline
+def candidates(picks: Picks, position: int) -> int:
+    """How many blocks a token picks from. It sees every position after them."""
+    return max(0, position + 1 - picks.recent) // picks.block_size
 
 
 @kernel
@@ -53,46 +86,101 @@ def _replace_least(heap: I64x1, value: int) -> None:
     heap[place] = value
 
 
+@inline
+def _offer(heap: I64x1, score: F32x1, block: int) -> None:
+    """An entry is `score[0]`'s bits, made to order as it does, above a number that favours early
+    blocks."""
+    bits = np.int64(view(at(score), 1, np.int32)[0])
+    entry = int(bits ^ 0x7FFFFFFF if bits < 0 else bits) << 32 | _LOW_HALF - block
+    if entry > heap[0]:
+        _replace_least(heap, entry)
+
+
+@inline
+def _share(task: int, keys: Cached, picks: Picks, search: _Search) -> tuple[int, int, int, int]:
+    """Empty a task's heaps. Returns its token and part, and the range of blocks to score."""
+    _, parts, most = search.heaps.shape
+    token, part = divmod(task, parts)
+    whole = candidates(picks, keys.positions[token])
+    if whole <= most:
+        return token, part, 0, 0
+    for group in range(picks.groups):
+        heap = search.heaps[token * picks.groups + group, part]
+        for i in range(most):
+            heap[i] = _NOTHING
+    return token, part, whole * part // parts, whole * (part + 1) // parts
+
+
 @kernel
-def _pick(
-    token: int,
+def _score_blocks(
+    task: int,
     worker: int,
     /,
     q: F32x3,
+    weights: F32x2,
     keys: Cached,
+    spacing: int,
     picks: Picks,
-    all_scores: F32x3,
-    heaps: I64x2,
-    index: I32x1,
-    matmul: int,
+    search: _Search,
 ) -> None:
-    (_, heads, size), step, out = q.shape, picks.block_size, picks.blocks[token]
-    whole = (keys.positions[token] + 1) // step
+    (_, heads, size), step, scores = q.shape, picks.block_size, search.scores[worker]
+    token, part, block, stop = _share(task, keys, picks, search)
+    totals, stride = scores[heads], keys.width * 2 * spacing
+    while block < stop:
+        position = block * step + step - 1
+        count = min(stop - block, (PAGE - 1 - position % PAGE) // step + 1)
+        page = cached_at(keys, token, 0, position - position % PAGE)
+        first = page + position % PAGE * spacing // step * keys.width * 2
+        inputs = (at(q[token]), size * 4, at(search.index), heads)
+        call_native(search.matmul, (first, stride, count, size, *inputs, at(scores), PAGE * 4))
+        for i in range(count):
+            totals[i] = 0
+        for head in range(heads):
+            row, weight = scores[head], weights[token, head] if len(weights) else np.float32(1)
+            for i in range(count):
+                totals[i] += weight * (row[i] if row[i] > 0 else np.float32(0))
+        for i in range(count):
+            _offer(search.heaps[token, part], totals[i:], block + i)
+        block += count
+
+
+@kernel
+def _score_by_best_key(
+    task: int, worker: int, /, q: F32x3, keys: Cached, picks: Picks, search: _Search
+) -> None:
+    (_, heads, size), step, scores = q.shape, picks.block_size, search.scores[worker]
+    token, part, first, stop = _share(task, keys, picks, search)
+    for block in range(first, stop):
+        position, end = block * step, block * step + step
+        for head in range(heads):
+            scores[heads + head, 0] = -np.inf
+        while position < end:
+            count = min(end - position, PAGE - position % PAGE)
+            matrix = (cached_at(keys, token, 0, position), keys.width * 2, count, size)
+            inputs = (at(q[token]), size * 4, at(search.index), heads)
+            call_native(search.matmul, (*matrix, *inputs, at(scores), PAGE * 4))
+            for head in range(heads):
+                row, best = scores[head], scores[heads + head, 0]
+                for i in range(count):
+                    best = row[i] if row[i] > best else best
+                scores[heads + head, 0] = best
+            position += count
+        for head in range(heads):
+            _offer(search.heaps[token * heads + head, part], scores[heads + head], block)
+
+
+@kernel
+def _keep_best(row: int, /, positions: I64x1, heaps: I64x3, picks: Picks) -> None:
+    out, heap = picks.blocks[row], heaps[row, 0]
+    whole = candidates(picks, positions[row // picks.groups])
     if whole <= len(out):
         for block in range(whole):
             out[block] = block
         return
-    # A heap of the best so far needs no room that grows with the context. An entry is a score's
-    # bits, which order as it does since it is not negative, above a number that favours early ones.
-    scores, heap, block = all_scores[worker], heaps[worker], 0
-    bits = view(at(scores), PAGE, np.uint32)
-    for i in range(len(heap)):
-        heap[i] = -1
-    while block < whole:
-        position = block * step + step - 1
-        count = min(whole - block, (PAGE - 1 - position % PAGE) // step + 1)
-        matrix = (cached_at(keys, token, 0, position), keys.width * 2 * step, count, size)
-        inputs = (at(q[token]), size * 4, at(index), heads)
-        call_native(matmul, (*matrix, *inputs, at(scores), PAGE * 4))
-        for i in range(count):
-            total = np.float32(0)
-            for head in range(heads):
-                total += scores[head, i] if scores[head, i] > 0 else np.float32(0)
-            scores[0, i] = total
-            entry = int(np.int64(bits[i])) << 32 | _LOW_HALF - (block + i)
+    for part in range(1, heaps.shape[1]):
+        for entry in heaps[row, part]:
             if entry > heap[0]:
                 _replace_least(heap, entry)
-        block += count
     for i in range(len(heap)):
         out[i], heap[i] = _LOW_HALF - (heap[i] & _LOW_HALF), -1
     for block in out:  # the same heap sorts them
@@ -102,15 +190,42 @@ def _pick(
         _replace_least(heap, _LOW_HALF)
 
 
-def pick_blocks(
-    tape: Tape, q: F32x2, heads: int, keys: Cached, block_size: int, most: int
-) -> Picks:
-    """A block's score is the sum over heads of max(0, q @ key), with its last position's key."""
-    by_head = q.reshape(len(q), heads, -1)
-    assert keys.heads == 1 and by_head.shape[2] <= keys.width
-    picks = Picks(tape.new(len(q), most, dtype=np.int32), block_size)
+def _search(
+    tape: Tape, q: F32x3, keys: Cached, picks: Picks, bind: Callable[[_Search], Call]
+) -> None:
+    (tokens, heads, size), (rows, most) = q.shape, picks.blocks.shape
+    assert keys.heads == 1 and size <= keys.width and rows == tokens * picks.groups
+    parts = tape.threads if tokens == 1 else 1
     with tape.scope():
-        work = tape.new(tape.threads, heads, PAGE), tape.new(tape.threads, most, dtype=np.int64)
-        index, matmul = tape.indices(heads), tape.native.format("F16").matmul
-        tape.add_rows(_pick.bind(by_head, keys, picks, *work, index, matmul), len(q))
+        heaps = tape.new(rows, parts, most, dtype=np.int64)
+        scores = tape.new(tape.threads, heads + picks.groups, PAGE)
+        search = _Search(heaps, scores, tape.indices(heads), tape.native.format("F16").matmul)
+        tape.add_rows(bind(search), tokens, times=parts)
+        tape.add_rows(_keep_best.bind(keys.positions, heaps, picks), tokens, times=picks.groups)
+
+
+def pick_blocks(
+    tape: Tape,
+    q: F32x2,
+    heads: int,
+    keys: Cached,
+    picks: Picks,
+    weights: F32x2 | None = None,
+    pooled: bool = False,
+) -> Picks:
+    """Fill `picks`. A block's score is the sum over heads of weight * max(0, q @ key).
+
+    Its key is that of its last position or, in a `pooled` cache, its only one.
+    """
+    by_head, spacing = q.reshape(len(q), heads, -1), 1 if pooled else picks.block_size
+    weights = _NO_WEIGHTS if weights is None else weights
+    bind = partial(_score_blocks.bind, by_head, weights, keys, spacing, picks)
+    _search(tape, by_head, keys, picks, bind)
+    return picks
+
+
+def pick_by_best_key(tape: Tape, q: F32x2, keys: Cached, picks: Picks) -> Picks:
+    """Fill `picks`. Each head of q picks for one group, by the largest q @ key in a block."""
+    by_head = q.reshape(len(q), picks.groups, -1)
+    _search(tape, by_head, keys, picks, partial(_score_by_best_key.bind, by_head, keys, picks))
     return picks

@@ -1,12 +1,13 @@
 """Operations on parts of heads: NumPy views, [token, head, value], with gaps between the heads."""
 
 import numpy as np
+from expertstream_native.block_matmul import ROWS
 
 from expertstream.compute.intrinsics import view
 from expertstream.compute.jit import kernel
 from expertstream.compute.tape import Tape
-from expertstream.kernels.linear import Piece, multiply, prepare_inputs
-from expertstream.platform.memory import address_of
+from expertstream.kernels.linear import TASK_BYTES, Piece, multiply, prepare_inputs
+from expertstream.platform.memory import address_of, round_up
 
 
 @kernel
@@ -50,6 +51,7 @@ def linear_by_head(
     tokens, heads, rows = out.shape
     assert packed.shape[:2] == (heads, rows) and len(x) == tokens
     routines = tape.native.format(type)
+    step = round_up(max(1, TASK_BYTES // packed.shape[2]), ROWS)
     tape.keep((packed, out))
     with tape.scope():
         (inputs,) = prepare_inputs(tape, x.reshape(tokens * heads, -1), [type], heads=heads)
@@ -57,16 +59,17 @@ def linear_by_head(
             Piece(
                 routines.matvec,
                 routines.matmul,
-                address_of(packed[head]),
+                address_of(packed[head, row]),
                 packed.strides[1],
-                rows,
+                min(step, rows - row),
                 x.shape[1] // heads,
                 address_of(inputs[head]),
                 heads * inputs.strides[0],
-                address_of(out[0, head]),
+                address_of(out[0, head, row:]),
                 out.strides[0],
                 routines.matvec_tokens,
             )
             for head in range(heads)
+            for row in range(0, rows, step)
         ]
         multiply(tape, pieces, tokens)

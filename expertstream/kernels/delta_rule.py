@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from expertstream.compute.intrinsics import add_unordered, view
-from expertstream.compute.jit import F32x1, F32x2, F32x3, kernel
+from expertstream.compute.jit import F32x1, F32x2, F32x3, inline, kernel
 from expertstream.compute.lanes import LANES, load, spread, store, times, times_plus
 from expertstream.compute.tape import Tape
 from expertstream.kernels.activation import sigmoid
@@ -29,9 +29,23 @@ class Forgetting(NamedTuple):
     bias: F32x1
 
 
-def state_shape(heads: int, size: int) -> tuple[int, int, int, int]:
+def state_shape(heads: int, size: int, keys: int | None = None) -> tuple[int, int, int, int]:
     """[head, strip, key, lane]"""
-    return heads, -(-size // LANES), size, LANES
+    return heads, -(-size // LANES), keys or size, LANES
+
+
+@inline
+def to_unit_length(q: F32x1, k: F32x1, epsilon: float) -> np.float32:
+    """Returns q @ k."""
+    q_factor = np.float32(1 / np.sqrt((sum_of_squares(q) + epsilon) * len(q)))
+    k_factor = np.float32(1 / np.sqrt(sum_of_squares(k) + epsilon))
+    overlap = np.float32(0)
+    for i in range(len(q)):
+        q[i] *= q_factor
+        k[i] *= k_factor
+    for i in range(len(q)):
+        overlap = add_unordered(overlap, q[i] * k[i])
+    return overlap
 
 
 @kernel
@@ -43,21 +57,15 @@ def _prepare(
     beta: F32x2,
     forgetting: Forgetting,
     epsilon: float,
+    run: int,
     scalars: F32x3,
 ) -> None:
-    heads, size = alpha.shape[1], qkv.shape[2]
+    heads = alpha.shape[1]
     key_heads = (qkv.shape[1] - heads) // 2
     for key_head in range(key_heads):
-        q, k = qkv[token, key_head], qkv[token, key_heads + key_head]
-        q_factor = np.float32(1 / np.sqrt((sum_of_squares(q) + epsilon) * size))
-        k_factor = np.float32(1 / np.sqrt(sum_of_squares(k) + epsilon))
-        overlap = np.float32(0)
-        for i in range(size):
-            q[i] *= q_factor
-            k[i] *= k_factor
-        for i in range(size):
-            overlap = add_unordered(overlap, q[i] * k[i])
-        for head in range(key_head, heads, key_heads):
+        overlap = to_unit_length(qkv[token, key_head], qkv[token, key_heads + key_head], epsilon)
+        for nth in range(heads // key_heads):
+            head = key_head * run + nth if run > 1 else key_head + nth * key_heads
             raw = np.float64(alpha[token, head] + forgetting.bias[head])
             step = raw if raw > 20 else math.log1p(math.exp(raw))
             # The floor keeps products out of the denormal range, where they are very slow.
@@ -68,7 +76,15 @@ def _prepare(
 
 @kernel
 def _recur(
-    task: int, worker: int, /, qkv: F32x3, scalars: F32x3, state: Carried, work: F32x2, out: F32x3
+    task: int,
+    worker: int,
+    /,
+    qkv: F32x3,
+    scalars: F32x3,
+    run: int,
+    state: Carried,
+    work: F32x2,
+    out: F32x3,
 ) -> None:
     _, heads, size = out.shape
     strips = (size + LANES - 1) // LANES
@@ -76,10 +92,10 @@ def _recur(
     start, rows = state.sequences.first[sequence], state.sequences.rows[sequence]
     key_heads, head, first = (qkv.shape[1] - heads) // 2, number // strips, number % strips * LANES
     strip = carry(state, sequence, number * size * LANES, size * LANES)
-    used, piece = min(LANES, size - first), work[worker]
+    used, piece, key_head = min(LANES, size - first), work[worker], head // run % key_heads
     store(piece, spread(0))
     for token in range(start, start + rows):
-        q, k = qkv[token, head % key_heads], qkv[token, key_heads + head % key_heads]
+        q, k = qkv[token, key_head], qkv[token, key_heads + key_head]
         v, target = qkv[token, 2 * key_heads + head, first:], out[token, head, first:]
         for i in range(used):
             piece[i] = v[i]
@@ -108,18 +124,21 @@ def delta_rule(
     epsilon: float,
     size: int,
     state: Carried,
+    in_runs: bool = False,
 ) -> F32x2:
     """[tokens, heads * size]. The rate is sigmoid(beta). Spoils `qkv`.
 
     A row of `qkv` is the query heads, as many key heads, and the value heads. Queries and keys are
-    scaled to unit length here. Value head h goes with key head h modulo their number.
+    scaled to unit length here. Value head h goes with key head h modulo their number or, `in_runs`,
+    neighbours share one.
     """
     tokens, heads = alpha.shape
     by_head = qkv.reshape(tokens, -1, size)
     assert alpha.shape == beta.shape == (tokens, heads) and by_head.shape[1] >= heads + 2
     out, scalars = tape.new(tokens, heads, size), tape.new(tokens, heads, 3)
     work = tape.new(tape.threads, LANES)
-    tape.add_rows(_prepare.bind(by_head, alpha, beta, forgetting, epsilon, scalars), tokens)
-    call = _recur.bind(by_head, scalars, state, work, out)
+    run = 2 * heads // (by_head.shape[1] - heads) if in_runs else 1
+    tape.add_rows(_prepare.bind(by_head, alpha, beta, forgetting, epsilon, run, scalars), tokens)
+    call = _recur.bind(by_head, scalars, run, state, work, out)
     add_sequences(tape, call, state, heads * -(-size // LANES))
     return out.reshape(tokens, -1)

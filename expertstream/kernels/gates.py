@@ -1,10 +1,21 @@
 """In-place products with something that is computed or learned, and the soft cap on logits."""
 
-import numpy as np
-
 from expertstream.compute.jit import F32x1, F32x2, I32x2, kernel
 from expertstream.compute.tape import Tape
-from expertstream.kernels.activation import sigmoid
+from expertstream.kernels.activation import sigmoid, softly_capped
+
+
+@kernel
+def _scale_by(token: int, /, x: F32x2, factors: F32x2) -> None:
+    row, others = x[token], factors[token]
+    for i in range(len(row)):
+        row[i] *= others[i]
+
+
+def scale_by(tape: Tape, x: F32x2, factors: F32x2) -> None:
+    """x *= factors"""
+    assert x.shape == factors.shape
+    tape.add_rows(_scale_by.bind(x, factors), len(x))
 
 
 @kernel
@@ -52,9 +63,9 @@ def scale_by_expert(tape: Tape, weights: F32x2, ids: I32x2, factors: F32x1) -> N
 
 @kernel
 def _soft_cap(token: int, /, x: F32x2, cap: float) -> None:
-    row, steepness = x[token], np.float32(2 / cap)
+    row = x[token]
     for i in range(len(row)):
-        row[i] = np.float32(2 * cap) * (sigmoid(row[i] * steepness) - np.float32(0.5))
+        row[i] = softly_capped(row[i], cap)
 
 
 def soft_cap(tape: Tape, x: F32x2, cap: float) -> None:

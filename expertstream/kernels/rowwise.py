@@ -34,6 +34,20 @@ def rms_norm(tape: Tape, x: F32x2, weight: F32x1, epsilon: float) -> F32x2:
 
 
 @kernel
+def _centre(token: int, /, x: F32x2) -> None:
+    row, total = x[token], np.float32(0)
+    for i in range(len(row)):
+        total = add_unordered(total, row[i])
+    for i in range(len(row)):
+        row[i] -= total / np.float32(len(row))
+
+
+def centre(tape: Tape, x: F32x2) -> None:
+    """Subtract each row's mean."""
+    tape.add_rows(_centre.bind(x), len(x))
+
+
+@kernel
 def _add(token: int, /, x: F32x2, y: F32x2, factor: float) -> None:
     target, source = x[token], y[token % len(y)]
     for i in range(len(target)):

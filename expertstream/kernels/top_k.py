@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from expertstream.compute.intrinsics import add_unordered
-from expertstream.compute.jit import F32x1, F32x2, I32x2, inline, kernel
+from expertstream.compute.jit import F32x1, F32x2, I32x2, I64x1, inline, kernel
 from expertstream.compute.tape import Tape
-from expertstream.kernels.activation import exp, sigmoid
+from expertstream.kernels.activation import exp, sigmoid, softplus
 
 _NO_BIAS = np.zeros(0, np.float32)
 
@@ -19,6 +19,7 @@ class Choice(NamedTuple):
     scale: float = 1.0
     groups: int = 1  # experts are taken only from the groups whose best two score highest
     groups_used: int = 1
+    softplus: bool = False  # scores are sqrt(softplus(logit)), whatever `sigmoid` says
 
 
 @inline
@@ -55,13 +56,17 @@ def _choose(
     logits: F32x2,
     choice: Choice,
     bias: F32x1,
+    given: bool,
     work: F32x2,
     ids: I32x2,
     weights: F32x2,
 ) -> None:
     scores, experts = logits[token], logits.shape[1]
     merit = work[worker, :experts]
-    if choice.sigmoid:
+    if choice.softplus:
+        for i in range(experts):
+            merit[i], scores[i] = scores[i], np.sqrt(softplus(scores[i]))
+    elif choice.sigmoid:
         for i in range(experts):
             merit[i], scores[i] = scores[i], sigmoid(scores[i])
     else:
@@ -83,7 +88,8 @@ def _choose(
         _keep_best_groups(choice, merit, work[worker, experts:][: choice.groups])
     chosen = np.float32(1e-20)
     for rank in range(choice.top_k):
-        ids[token, rank] = _take_best(merit)
+        if not given:
+            ids[token, rank] = _take_best(merit)
         chosen += scores[ids[token, rank]]
     factor = np.float32(choice.scale) / (chosen if choice.normalize else np.float32(1))
     for rank in range(choice.top_k):
@@ -91,14 +97,31 @@ def _choose(
 
 
 def choose(
-    tape: Tape, logits: F32x2, choice: Choice, bias: F32x1 | None = None
+    tape: Tape, logits: F32x2, choice: Choice, bias: F32x1 | None = None, given: I32x2 | None = None
 ) -> tuple[I32x2, F32x2]:
-    """Ids and weights, [tokens, k], best first. `bias` sways the choice only. Spoils `logits`."""
+    """Ids and weights, [tokens, k], best first. `bias` sways the choice only. Spoils `logits`.
+
+    Ids that are `given` are only weighed.
+    """
     tokens, experts = logits.shape
     assert choice.top_k <= experts and experts % choice.groups == 0
     assert bias is None or len(bias) == experts
-    ids, weights = tape.new(tokens, choice.top_k, dtype=np.int32), tape.new(tokens, choice.top_k)
+    ids = tape.new(tokens, choice.top_k, dtype=np.int32) if given is None else given
+    weights = tape.new(tokens, choice.top_k)
     work = tape.new(tape.threads, 2 * experts)
     bias = _NO_BIAS if bias is None else bias
-    tape.add_rows(_choose.bind(logits, choice, bias, work, ids, weights), tokens)
+    tape.add_rows(_choose.bind(logits, choice, bias, given is not None, work, ids, weights), tokens)
     return ids, weights
+
+
+@kernel
+def _look_up(row: int, /, table: I32x2, tokens: I64x1, ids: I32x2) -> None:
+    for rank in range(ids.shape[1]):
+        ids[row, rank] = table[tokens[row], rank]
+
+
+def look_up_experts(tape: Tape, table: I32x2, tokens: I64x1) -> I32x2:
+    """table[tokens]"""
+    ids = tape.new(len(tokens), table.shape[1], dtype=np.int32)
+    tape.add_rows(_look_up.bind(table, tokens, ids), len(ids))
+    return ids

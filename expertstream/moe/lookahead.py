@@ -45,6 +45,17 @@ class Lookahead:
         if absent := [(rank, expert) for rank, expert in ranked if is_absent(layer, expert)]:
             self._guesses[layer], self._unread = absent, layer
 
+    def read_now(self, layer: int, experts: I32x1) -> None:
+        """These are no guess, so they are worth reading unless look-ahead is switched off."""
+        absent = [e for e in dict.fromkeys(experts.tolist()) if self._store.is_absent(layer, e)]
+        if self._setting is not False:
+            self._read(layer, absent)
+
+    def _read(self, layer: int, experts: list[int]) -> None:
+        if experts:
+            slices = len(experts) * self._store.table.layout.parts
+            self._store.prefetch(layer, np.array(experts, np.int32), slices)
+
     def read_if_idle(self) -> None:
         """Guesses wait for every demand: a disk may finish all that it holds as one batch."""
         if self._unread is not None and not self._store.demands:
@@ -54,9 +65,7 @@ class Lookahead:
                 for rank, expert in self._guesses[layer]
                 if self._right.get(rank, AT_FIRST) >= WORTH_READING
             ]
-            if likely:
-                slices = len(likely) * self._store.table.layout.parts
-                self._store.prefetch(layer, np.array(likely, np.int32), slices)
+            self._read(layer, likely)
 
     def judge(self, layer: int, routed: I32x1) -> None:
         """Score the guesses for this layer, whether or not they were read."""

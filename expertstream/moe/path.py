@@ -81,6 +81,9 @@ class ExpertPath(ABC):
     def expect(self, tape: Tape, layer: int, ids: I32x2) -> None:  # noqa: B027
         """Record a guess at a later layer's experts."""
 
+    def foresee(self, tape: Tape, layer: int, ids: I32x2) -> None:  # noqa: B027
+        """Record the start of reads for experts that a later layer is certain to want."""
+
     def begin_pass(self, segments: Sequence[Segment]) -> None:  # noqa: B027
         """Called before each run of a tape."""
 

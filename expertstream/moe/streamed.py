@@ -62,6 +62,9 @@ class Streamed(ExpertPath):
         if layer - 1 not in self._index:  # a dense layer comes first, with no reads to wait for
             tape.add_python(self.lookahead.read_if_idle)
 
+    def foresee(self, tape: Tape, layer: int, ids: I32x2) -> None:
+        tape.add_python(lambda: self.lookahead.read_now(self._index[layer], ids[0]))
+
     def _slices(self, layer: int) -> I64x2:
         return self.store.addresses[self._index[layer]]
 

@@ -94,6 +94,14 @@ def test_nothing_is_left_from_another_sequence(name, tmp_path):
         ("qwen4exp", "ple.head_offsets", [0, 0, 0, -1]),
         ("qwen4exp", "ple.head_vocab_sizes", [5, 5, 0, 5]),
         ("qwen4exp", "ple.head_vocab_sizes", [5, 5, 5, 500]),
+        ("deepseek4", "attention.compress_ratios", [0, 4, 8]),
+        ("deepseek4", "swiglu_clamp_exp", [1.0, 2.0, 1.0]),
+        ("deepseek4", "hash_layer_count", 3),
+        ("glm_dsa", "attention.indexer.types", [False, True]),
+        ("glm5_next", "attention.indexer.kpool_select_tail", False),
+        ("kimi_k3", "kda.gate_lower_bound", 5.0),
+        ("minimax_m3", "attention.indexer.local_blocks", 0),
+        ("granitehybrid", "ssm.group_count", 3),
     ],
 )
 def test_a_wrong_setting_is_named(tmp_path, name, key, value):

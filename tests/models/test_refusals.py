@@ -14,6 +14,7 @@ from tests.models.samples import all_samples
 SAMPLES = all_samples()
 # Some architectures may do without these.
 OPTIONAL = ("output.weight", "rope_freqs.weight", ".bias", "layer_output_scale.weight")
+OPTIONAL_IN = {"mimo2": ("sinks.weight",), "kimi-k3": ("attn_gate.weight", "routed_norm.weight")}
 
 
 @pytest.fixture(scope="module", params=SAMPLES)
@@ -42,7 +43,7 @@ def test_a_tensor_of_the_wrong_shape(checkpoint):
 
 def test_a_missing_tensor(checkpoint):
     for name in some_tensors(checkpoint):
-        if not name.endswith(OPTIONAL):
+        if not name.endswith(OPTIONAL + OPTIONAL_IN.get(checkpoint.architecture, ())):
             with pytest.raises(CheckpointError):
                 build(
                     checkpoint, tensors={n: t for n, t in checkpoint.tensors.items() if n != name}

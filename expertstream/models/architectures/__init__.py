@@ -2,10 +2,12 @@
 
 A module has `build(source) -> Decoder`, and may set:
 
+    NAME          GGUF's name for it, if that has a `_` of its own
     MODEL_TYPE    config.json's name for it, if safetensors checkpoints run too; and with it,
     CONFIG_KEYS   settings, and
     TENSOR_NAMES  tensors of a layer, that are not where such checkpoints usually keep them
-    ACTIVATION    of the routed experts, if it is not SwiGLU; and with it,
+    ACTIVATION    of the routed experts, if it is not SwiGLU, or a function that reads it from the
+                  settings; and with it,
     FAMILY        all of config.json's names for it, so that `open_experts` knows them too
 """
 
@@ -18,6 +20,7 @@ from typing import NamedTuple
 from expertstream_native.formats import FORMATS
 
 from expertstream.checkpoint import Checkpoint, LayerTowers
+from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.checkpoint.sources import some
 from expertstream.errors import CheckpointError, UnsupportedError
 from expertstream.kernels.activation import Activation
@@ -40,7 +43,7 @@ def architectures(format: str) -> dict[str, ModuleType]:
         m.name: import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     }
     if format == "gguf":
-        return {name.replace("_", "-"): module for name, module in modules.items()}
+        return {getattr(m, "NAME", name.replace("_", "-")): m for name, m in modules.items()}
     return {m.MODEL_TYPE: m for m in modules.values() if hasattr(m, "MODEL_TYPE")}
 
 
@@ -48,7 +51,8 @@ def expert_activation(checkpoint: Checkpoint) -> Activation:
     for name, module in architectures("gguf").items():
         names = (name, *getattr(module, "FAMILY", ()))
         if hasattr(module, "ACTIVATION") and checkpoint.architecture in names:
-            return module.ACTIVATION
+            stated = module.ACTIVATION
+            return stated(Hyperparameters(checkpoint)) if callable(stated) else stated
     return stated_activation(checkpoint)
 
 
@@ -93,6 +97,8 @@ def survey(
     source, decoder, obstacles = None, None, []
     try:
         source = Source(checkpoint, towers, *names)
+        if callable(activation := getattr(module, "ACTIVATION", None)):
+            activation(source.settings)  # which checks the settings that it needs
         decoder = module.build(source)
     except CheckpointError as error:
         obstacles.append(Obstacle("settings", [], error))

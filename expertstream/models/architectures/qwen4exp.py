@@ -1,14 +1,11 @@
 """Qwen's `qwen4exp`: Qwen3.5-MoE with hyper-connections, sparse attention and n-gram embeddings."""
 
-import numpy as np
-
 from expertstream.compute.jit import F32x2, I32x2
 from expertstream.kernels.activation import Curve
-from expertstream.kernels.by_head import copy
 from expertstream.models.blocks.attention import gated_attention
 from expertstream.models.blocks.delta_net import DeltaNet, is_recurrent
 from expertstream.models.blocks.feed_forward import GatedShared, Routed, Transform, routing
-from expertstream.models.blocks.hyper_connection import HyperConnection, stream_count
+from expertstream.models.blocks.hyper_connection import HyperConnection, WideDecoder
 from expertstream.models.blocks.indexer import Indexer
 from expertstream.models.blocks.ngram import NgramEmbedding, ngram_layer
 from expertstream.models.blocks.rotary import sectioned_rotary
@@ -31,17 +28,6 @@ class Wide(Block):
         if isinstance(self.inner, Routed):
             return self.inner.route(p, self.connection(p, x))[0]
         return None
-
-
-class WideDecoder(Decoder):
-    def embed(self, p: Pass) -> F32x2:
-        """Every stream starts as the token's embedding."""
-        x = super().embed(p)[:, None]
-        return copy(p, np.broadcast_to(x, (len(x), stream_count(self.source), x.shape[2])))
-
-    @property
-    def stream_width(self) -> int:
-        return stream_count(self.source) * self.source.width
 
 
 def build(source: Source) -> Decoder:

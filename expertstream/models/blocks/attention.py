@@ -6,7 +6,7 @@ from expertstream.kernels.attention import attend, write_kv
 from expertstream.kernels.by_head import copy
 from expertstream.kernels.linear import linear, linears
 from expertstream.kernels.sparse_attention import attend_to_blocks
-from expertstream.models.blocks.indexer import Indexer
+from expertstream.models.blocks.indexer import Picker
 from expertstream.models.blocks.norm import Norm
 from expertstream.models.blocks.rotary import Rotary, head_size
 from expertstream.models.blocks.stacked import stacked
@@ -24,21 +24,27 @@ def sliding_windows(source: Source, period: int | None = None) -> list[int | Non
     return [None if period and (n + 1) % period == 0 else window for n in source.layers]
 
 
+def has_attention(source: Source, layer: int) -> bool:
+    """Most hybrid models mark their other layers by giving them no heads."""
+    return source.settings.count_of_layer("attention.head_count_kv", layer, least=0) > 0
+
+
 class Attention:
     def __init__(
         self,
         source: Source,
         layer: int,
-        rotary: Rotary,
+        rotary: Rotary | None,
         *,
         scale: float | None = None,
         norm_heads: bool = False,
         norm_rows: bool = False,
         norm_values: bool = False,
         keys_as_values: bool = False,
+        own_value_size: bool = False,
         sinks: bool = False,
         output_gate: bool = False,
-        indexer: Indexer | None = None,
+        indexer: Picker | None = None,
         window: int | None = None,
         suffix: str = "",
     ) -> None:
@@ -47,6 +53,7 @@ class Attention:
         norm_rows       or over all heads at once
         norm_values     values are normalised head by head, with no weight
         keys_as_values  the keys' matrix gives the values too
+        own_value_size  values need not be as long as keys
         sinks           each head has a learned score that competes with those of the tokens
         output_gate     the query's projection also gives a gate on the output
         indexer         a token sees only the blocks of positions that this picks for it
@@ -58,15 +65,18 @@ class Attention:
         if self.heads % self.kv_heads:
             raise settings.refuse("attention.head_count_kv", f"a divisor of {self.heads}")
         self.size = size = head_size(source, suffix)
-        settings.one_of(f"attention.value_length{suffix}", [size], size)
+        key = f"attention.value_length{suffix}"
+        self.value_size = value_size = settings.count(key, size, most=4096)
+        if not own_value_size:
+            settings.one_of(key, [size], size)
         self.rotary, self.scale = rotary, scale or size**-0.5
         self.output_gate, self.indexer = output_gate, indexer
         q_rows, kv_rows = self.heads * size, self.kv_heads * size
         rows = {"attn_q": q_rows * (1 + output_gate), "attn_k": kv_rows} | (
-            {} if keys_as_values else {"attn_v": kv_rows}
+            {} if keys_as_values else {"attn_v": self.kv_heads * value_size}
         )
         self.projections = stacked(source, layer, "attn_qkv", source.width, **rows)
-        self.out = weights.matrix(f"{block}.attn_output", source.width, q_rows)
+        self.out = weights.matrix(f"{block}.attn_output", source.width, self.heads * value_size)
         self.q_norm = self.k_norm = None
         if norm_heads or norm_rows:
             self.q_norm = Norm(source, f"{block}.attn_q_norm", q_rows if norm_rows else size)
@@ -74,7 +84,7 @@ class Attention:
         self.v_norm = Norm(source, None, size) if norm_values else None
         self.sinks = weights.floats(f"{block}.attn_sinks.weight", self.heads) if sinks else None
         self.keys = source.cache.entries(self.kv_heads, size, window)
-        self.values = source.cache.entries(self.kv_heads, size, window)
+        self.values = source.cache.entries(self.kv_heads, value_size, window)
 
     def __call__(self, p: Pass, x: F32x2) -> F32x2:
         projected = linears(p, x, *self.projections)
@@ -88,14 +98,14 @@ class Attention:
             v = self.v_norm(p, v)
         keys, values = p.cached(self.keys), p.cached(self.values)
         write_kv(p, v, values)  # before the keys turn, which may be the same array
-        self.rotary(p, q, self.heads)
-        self.rotary(p, k, self.kv_heads)
+        if self.rotary:
+            self.rotary(p, q, self.heads)
+            self.rotary(p, k, self.kv_heads)
         write_kv(p, k, keys)
+        cached = keys, values, self.value_size
         if self.indexer:
-            picks = self.indexer(p, x)
-            mixed = attend_to_blocks(p, q, self.heads, keys, values, self.scale, picks)
+            mixed = attend_to_blocks(p, q, self.heads, *cached, self.scale, self.indexer(p, x))
         else:
-            cached = keys, values, self.size
             mixed = attend(p, p.batch.sequences, q, self.heads, *cached, self.scale, self.sinks)
         if self.output_gate:
             mixed = gated(p, Activation(Curve.SIGMOID), copy(p, halves[:, :, 1]), mixed)
@@ -103,7 +113,7 @@ class Attention:
 
 
 def gated_attention(
-    source: Source, layer: int, rotary: Rotary, indexer: Indexer | None = None
+    source: Source, layer: int, rotary: Rotary, indexer: Picker | None = None
 ) -> Attention:
     """As Qwen's hybrid models have it."""
     scale = source.settings.number("attention.scale", head_size(source) ** -0.5)

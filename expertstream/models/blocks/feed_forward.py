@@ -1,9 +1,11 @@
 """Feed-forward blocks: dense, and routed."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.compute.jit import F32x2, I32x2
-from expertstream.kernels.activation import ACTIVATIONS, Activation, gated
+from expertstream.kernels.activation import ACTIVATIONS, Activation, gated, ungated
 from expertstream.kernels.gates import scale_by_sigmoid
 from expertstream.kernels.linear import Matrix, linear, linears
 from expertstream.kernels.rowwise import add
@@ -13,13 +15,16 @@ from expertstream.models.source import Source
 
 Transform = Callable[[Pass, F32x2], F32x2]
 
-_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func; zero is unset
+_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS = 1, 2, 4  # values of expert_gating_func; zero is unset
 
 
-def routing(source: Source, *, sigmoid: bool = False, normalize: bool = True) -> Choice:
+def routing(
+    source: Source, *, sigmoid: bool = False, normalize: bool = True, softplus: bool = False
+) -> Choice:
     """How experts are chosen. The arguments hold where the file says nothing."""
     settings, experts = source.settings, source.experts
-    if function := settings.one_of("expert_gating_func", (0, _SOFTMAX, _SIGMOID), 0):
+    allowed = (0, _SQRT_SOFTPLUS) if softplus else (0, _SOFTMAX, _SIGMOID)
+    if function := settings.one_of("expert_gating_func", allowed, 0):
         sigmoid = function == _SIGMOID
     groups = settings.count("expert_group_count", 1, 0, experts) or 1
     if experts % groups:
@@ -28,7 +33,26 @@ def routing(source: Source, *, sigmoid: bool = False, normalize: bool = True) ->
     used = settings.count("expert_group_used_count", None, enough, groups) if groups > 1 else 1
     normalize = settings.flag("expert_weights_norm", normalize)
     scale = settings.number("expert_weights_scale", 1)
-    return Choice(source.top_k, sigmoid, normalize, scale, groups, used)
+    return Choice(source.top_k, sigmoid, normalize, scale, groups, used, softplus)
+
+
+def clamped_swiglu(settings: Hyperparameters, key: str = "swiglu_clamp_exp") -> Activation:
+    """With the file's limit on gate and up. Published files list the same one for each layer."""
+    stated = settings.get(key, 0)
+    limit, *others = stated if isinstance(stated, list) and stated else [stated]
+    if (
+        not isinstance(limit, int | float)
+        or not 0 <= limit < 1e30
+        or any(x != limit for x in others)
+    ):
+        raise settings.refuse(key, "one limit, not negative, for all layers")
+    return Activation(limit=limit) if limit > 1e-6 else Activation()
+
+
+def dense_swiglu(settings: Hyperparameters) -> Activation:
+    """The same, for dense layers and shared experts."""
+    key = "swiglu_clamp_shexp"
+    return clamped_swiglu(settings) if settings.get(key) is None else clamped_swiglu(settings, key)
 
 
 class Dense:
@@ -50,6 +74,18 @@ class Dense:
         return linear(p, gated(p, self.activation, *linears(p, x, self.gate, self.up)), self.down)
 
 
+class Ungated:
+    """A shared expert of two matrices."""
+
+    def __init__(self, source: Source, layer: int, activation: Activation) -> None:
+        self.up = source.weights.matrix(f"blk.{layer}.ffn_up_shexp", None, source.width)
+        self.down = source.weights.matrix(f"blk.{layer}.ffn_down_shexp", source.width, self.up.rows)
+        self.activation = activation
+
+    def __call__(self, p: Pass, x: F32x2) -> F32x2:
+        return linear(p, ungated(p, self.activation, linear(p, x, self.up)), self.down)
+
+
 class GatedShared:
     """A shared expert whose share is a learned function of the token."""
 
@@ -67,12 +103,33 @@ class GatedShared:
         return y
 
 
+class Latent(NamedTuple):
+    """The way into and out of the narrower space in which some models' experts work."""
+
+    down: Matrix
+    up: Matrix
+    norm: Transform | None = None  # of the experts' sum
+
+
+def latent_space(source: Source, name: str, width: int, norm: Transform | None = None) -> Latent:
+    down = source.weights.matrix(f"{name}_down", width, source.width)
+    return Latent(down, source.weights.matrix(f"{name}_up", source.width, width), norm)
+
+
 class Routed:
     def __init__(
-        self, source: Source, layer: int, choice: Choice, shared: Transform | None = None
+        self,
+        source: Source,
+        layer: int,
+        choice: Choice,
+        shared: Transform | None = None,
+        *,
+        latent: Latent | None = None,
+        has_gate: bool = True,
     ) -> None:
-        weights, experts = source.weights, source.towers_of(layer).experts
-        self.layer, self.choice, self.shared = layer, choice, shared
+        towers = source.towers_of(layer, latent.down.rows if latent else None, has_gate)
+        weights, experts = source.weights, towers.experts
+        self.layer, self.choice, self.shared, self.latent = layer, choice, shared, latent
         self.router = weights.matrix(f"blk.{layer}.ffn_gate_inp", experts, source.width)
         bias = f"blk.{layer}.exp_probs_b.bias"
         self.bias = weights.floats(bias, experts) if weights.has(bias) else None
@@ -82,9 +139,29 @@ class Routed:
 
     def __call__(self, p: Pass, x: F32x2) -> F32x2:
         ids, weights = self.route(p, x)
-        finish = p.path.start(p, self.layer, x, ids)
+        finish = p.path.start(
+            p, self.layer, linear(p, x, self.latent.down) if self.latent else x, ids
+        )
         shared = self.shared(p, x) if self.shared else None  # while the routed experts load
         y = finish(weights)
+        if self.latent:
+            y = linear(p, self.latent.norm(p, y) if self.latent.norm else y, self.latent.up)
         if shared is not None:
             add(p, y, shared)
         return y
+
+
+def dense_then_routed(
+    source: Source,
+    layer: int,
+    choice: Choice,
+    activation: Activation = ACTIVATIONS["swiglu"],
+    latent: Callable[[int], Latent] | None = None,
+) -> Transform:
+    """DeepSeek's plan: a few dense layers, then routed experts beside a shared one."""
+    settings = source.settings
+    if layer < settings.count("leading_dense_block_count", 0, least=0):
+        return Dense(source, layer, "", activation)
+    has_shared = settings.count("expert_shared_count", least=0) > 0
+    shared = Dense(source, layer, "_shexp", activation) if has_shared else None
+    return Routed(source, layer, choice, shared, latent=latent(layer) if latent else None)

@@ -1,16 +1,35 @@
 """Hyper-connections: several residual streams, which each block reads and writes through gates."""
 
+import numpy as np
+
 from expertstream.compute.jit import F32x2
+from expertstream.kernels.by_head import copy
 from expertstream.kernels.linear import linear, linears
 from expertstream.kernels.streams import blend, inject, norm_streams, scaled_silu
 from expertstream.models.blocks.feed_forward import Transform
 from expertstream.models.blocks.stacked import stacked
+from expertstream.models.decoder import Decoder
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 
 
 def stream_count(source: Source) -> int:
     return source.settings.count("hyper_connection.count", least=2, most=64)
+
+
+class WideDecoder(Decoder):
+    @property
+    def streams(self) -> int:
+        return stream_count(self.source)
+
+    @property
+    def stream_width(self) -> int:
+        return self.streams * self.source.width
+
+    def embed(self, p: Pass) -> F32x2:
+        """Every stream starts as the token's embedding."""
+        x = super().embed(p)[:, None]
+        return copy(p, np.broadcast_to(x, (len(x), self.streams, x.shape[2])))
 
 
 class StreamNorm:

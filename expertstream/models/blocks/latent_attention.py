@@ -4,6 +4,8 @@ Only that latent is cached, followed by a rotary key that all heads share. The k
 applied to the query instead, and the value's after attention, to the mix of latents.
 """
 
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +14,15 @@ from expertstream.checkpoint import Tensor
 from expertstream.compute.jit import F32x2
 from expertstream.compute.native import Native
 from expertstream.kernels.attention import attend, write_kv
+from expertstream.kernels.block_index import Picks
 from expertstream.kernels.by_head import copy, linear_by_head
+from expertstream.kernels.gates import scale_by_sigmoid
 from expertstream.kernels.linear import linear, linears
+from expertstream.kernels.sparse_attention import attend_to_blocks
 from expertstream.kernels.temperature import sharpen
+from expertstream.models.blocks.lightning import LatentPicker
 from expertstream.models.blocks.norm import Norm
-from expertstream.models.blocks.rotary import Rotary
+from expertstream.models.blocks.rotary import Rotary, rotary
 from expertstream.models.forward import Pass
 from expertstream.models.source import Source
 
@@ -31,20 +37,39 @@ class _ByHead(NamedTuple):
 
 
 class LatentAttention:
-    def __init__(self, source: Source, layer: int, rotary: Rotary, sharpness: float = 1.0) -> None:
-        """`sharpness` multiplies the usual scale of the scores."""
+    def __init__(
+        self,
+        source: Source,
+        layer: int,
+        rotary: Rotary | None,
+        sharpness: float = 1.0,
+        *,
+        indexer: LatentPicker | None = None,
+        output_gate: bool = False,
+    ) -> None:
+        """Without a `rotary`, the shared key is there all the same, and does not turn.
+
+        sharpness    multiplies the usual scale of the scores
+        indexer      a token sees only the positions that this picks for it
+        output_gate  a projection of the input gates the heads' output
+        """
         settings, weights, name = source.settings, source.weights, f"blk.{layer}.attn"
-        self.rotary, turned = rotary, 2 * len(rotary.frequencies)
+        self.rotary, self.indexer = rotary, indexer
+        turned = (
+            2 * len(rotary.frequencies)
+            if rotary
+            else settings.count("rope.dimension_count", least=0, most=4096)
+        )
         self.heads = heads = settings.count_of_layer("attention.head_count", layer)
         self.rank = rank = settings.count("attention.kv_lora_rank", most=1 << 14)
         is_split = not weights.has(f"{name}_kv_b.weight")
-        suffix = "_mla" if is_split else ""
+        suffix = "_mla" if is_split or settings.get("attention.key_length_mla") else ""
         size = settings.count(f"attention.key_length{suffix}", least=turned + 1, most=4096)
         self.value_size = settings.count(f"attention.value_length{suffix}", most=4096)
         self.unturned, self.scale = size - turned, sharpness * size**-0.5
 
         self.q_norm = None
-        if weights.has(f"{name}_q.weight"):
+        if weights.has(f"{name}_q.weight") and not indexer:
             self.q = weights.matrix(f"{name}_q", heads * size, source.width)
         else:
             q_rank = settings.count("attention.q_lora_rank")
@@ -62,6 +87,9 @@ class LatentAttention:
             both = weights.tensor(f"{name}_kv_b.weight", rows, rank)
             self.k_up, self.v_up = _split(source, both, heads, self.unturned)
         self.out = weights.matrix(f"{name}_output", source.width, heads * self.value_size)
+        self.gate = (
+            weights.matrix(f"{name}_gate", self.out.columns, source.width) if output_gate else None
+        )
         self.latents = source.cache.entries(1, rank + turned)
 
         self.temperature = None
@@ -74,11 +102,15 @@ class LatentAttention:
         q, kv = linears(p, x, self.q, self.kv)
         latent = kv[:, None, : self.rank]
         copy(p, self.kv_norm(p, copy(p, latent))[:, None], latent)
-        self.rotary(p, kv, 1, skip=self.rank)
-        write_kv(p, kv, p.cached(self.latents))
+        picks = None
         if self.q_norm:
-            q = linear(p, self.q_norm(p, q), self.q_up)
-        self.rotary(p, q, self.heads, skip=self.unturned)
+            q = self.q_norm(p, q)
+            picks = self.indexer(p, x, q) if self.indexer else None
+            q = linear(p, q, self.q_up)
+        if self.rotary:
+            self.rotary(p, kv, 1, skip=self.rank)
+            self.rotary(p, q, self.heads, skip=self.unturned)
+        write_kv(p, kv, p.cached(self.latents))
         if self.temperature:
             sharpen(p, q, p.batch.positions, *self.temperature)
         mixed = p.new(tokens, self.heads, self.value_size)
@@ -86,18 +118,24 @@ class LatentAttention:
         for first in range(0, self.heads, step):
             with p.scope():
                 by_head = q.reshape(tokens, self.heads, -1)
-                self._attend(p, slice(first, first + step), by_head, mixed)
-        return linear(p, mixed.reshape(tokens, -1), self.out)
+                self._attend(p, slice(first, first + step), by_head, picks, mixed)
+        mixed = mixed.reshape(tokens, -1)
+        if self.gate:
+            scale_by_sigmoid(p, mixed, linear(p, x, self.gate))
+        return linear(p, mixed, self.out)
 
-    def _attend(self, p: Pass, some: slice, q: np.ndarray, out: np.ndarray) -> None:
+    def _attend(
+        self, p: Pass, some: slice, q: np.ndarray, picks: Picks | None, out: np.ndarray
+    ) -> None:
         q, cache, rank = q[:, some], p.cached(self.latents), self.rank
         tokens, heads, _ = q.shape
         wide = p.new(tokens, heads, self.kv.rows)
         unturned = copy(p, q[:, :, : self.unturned])
         linear_by_head(p, unturned, self.k_up.type, self.k_up.packed[some], wide[:, :, :rank])
-        copy(p, q[:, :, self.unturned :], wide[:, :, rank:])
-        queries = wide.reshape(tokens, -1)
-        latents = attend(p, p.batch.sequences, queries, heads, cache, cache, rank, self.scale)
+        if self.kv.rows > rank:
+            copy(p, q[:, :, self.unturned :], wide[:, :, rank:])
+        job = wide.reshape(tokens, -1), heads, cache, cache, rank, self.scale
+        latents = attend_to_blocks(p, *job, picks) if picks else attend(p, p.batch.sequences, *job)
         linear_by_head(p, latents, self.v_up.type, self.v_up.packed[some], out[:, some])
 
 
@@ -122,3 +160,18 @@ def _split(source: Source, both: Tensor, heads: int, key_size: int) -> tuple[_By
 
     source.weights.after_load(read)
     return _ByHead(key_type, k), _ByHead(both.type, v)
+
+
+def rotary_and_sharpness(source: Source) -> tuple[Rotary, float]:
+    """Only part of a head turns, so YaRN's gain goes on whole scores and not on the turns."""
+    settings, key = source.settings, "rope.scaling.yarn_log_multiplier"
+    settings.count("rope.dimension_count")  # the usual default, a whole head, would be wrong
+    rope = rotary(source, side_by_side=True)
+    if settings.get("rope.scaling.type") != "yarn":
+        return rope, 1.0
+    if not settings.get(key):
+        return rope, rope.magnitude**2  # both, as in llama.cpp
+    stretch = math.log(max(1, settings.number("rope.scaling.factor", 1)))
+    magnitude = settings.number("rope.scaling.attn_factor", 1)
+    gain = magnitude * (1 + settings.number(key) * stretch)
+    return replace(rope, magnitude=magnitude), gain * gain

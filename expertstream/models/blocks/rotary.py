@@ -55,11 +55,16 @@ def slow_down_by_tensor(source: Source, rope: Rotary) -> None:
     source.weights.after_load(divide)
 
 
-def rotary(source: Source, side_by_side: bool = False, size: int | None = None) -> Rotary:
+def rotary(
+    source: Source, side_by_side: bool = False, size: int | None = None, base: float | None = None
+) -> Rotary:
     """The embedding that the model's usual settings describe."""
     settings = source.settings
     frequencies = plain_rotary(source, side_by_side, size).frequencies
-    size, base = 2 * len(frequencies), settings.number("rope.freq_base", 10000)
+    size = 2 * len(frequencies)
+    if base:
+        frequencies = base ** (-np.arange(0, size, 2) / size)
+    base = base or settings.number("rope.freq_base", 10000)
     magnitude = settings.number("rope.scaling.attn_factor", 1)
     scaling = settings.get("rope.scaling.type", "linear")
     if scaling in ("none", "default"):

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from expertstream.kernels.linear import Matrix
 from expertstream.models.source import Source
 
@@ -12,10 +14,27 @@ def stacked(source: Source, layer: int, whole: str, columns: int, **rows: int) -
     weights, block = source.weights, f"blk.{layer}"
     if not weights.has(f"{block}.{whole}.weight"):
         return [weights.matrix(f"{block}.{name}", count, columns) for name, count in rows.items()]
-    matrix = weights.matrix(f"{block}.{whole}", sum(rows.values()), columns)
-    parts = [slice(*ends) for ends in pairwise(accumulate(rows.values(), initial=0))]
+    return cut(weights.matrix(f"{block}.{whole}", sum(rows.values()), columns), *rows.values())
+
+
+def cut(matrix: Matrix, *rows: int) -> list[Matrix]:
+    parts = [slice(*ends) for ends in pairwise(accumulate(rows, initial=0))]
     bias = matrix.bias
     return [
         replace(matrix, packed=matrix.packed[part], bias=None if bias is None else bias[part])
         for part in parts
     ]
+
+
+def interleaved(source: Source, name: str, turns: int, *rows: int) -> Matrix:
+    """Matrices stored a share of each at a time, in so many turns. Loading stacks them."""
+    matrix = source.weights.matrix(name, sum(rows), source.width)
+
+    def regroup(_: object) -> None:
+        owner = np.tile(np.repeat(np.arange(len(rows)), np.array(rows) // turns), turns)
+        for array in (matrix.packed, matrix.bias):
+            if array is not None:
+                array[:] = array[np.argsort(owner, kind="stable")]
+
+    source.weights.after_load(regroup)
+    return matrix

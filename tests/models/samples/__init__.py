@@ -18,12 +18,21 @@ DATA = Path(__file__).parent.parent / "data"
 # More than three pages of the cache, so that a ring for a window of up to 50 goes round.
 TOKENS = np.random.RandomState(0).randint(0, 256, 200).tolist()
 RECORDED = slice(3, None, 4)  # positions
+# Routing as DeepSeek-V3 has it, and most models since.
+SIGMOID_ROUTING = {
+    "leading_dense_block_count": 1,
+    "expert_shared_count": 1,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 2.5,
+}
 
 
 class Sample:
     """Starts with the usual settings, the embedding and the head. Shapes are [rows, columns]."""
 
     width, hidden, experts, heads, kv_heads = 64, 48, 8, 4, 2
+    needs_flash_attention = False  # in llama.cpp
 
     def __init__(self, architecture, settings=(), layers=3, tied=False, seed=0):
         self.architecture, self.layers = architecture, range(layers)
@@ -69,11 +78,11 @@ class Sample:
             self.matrix(f"blk.{n}.attn_{name}", rows, self.width, bias=name in biases, gain=1.3)
         self.matrix(f"blk.{n}.attn_output", self.width, q, bias="output" in biases)
 
-    def dense(self, n, suffix="", hidden=None):
+    def dense(self, n, suffix="", hidden=None, gain=1.0):
         hidden = hidden or self.settings["feed_forward_length"]
-        self.matrix(f"blk.{n}.ffn_gate{suffix}", hidden, self.width)
-        self.matrix(f"blk.{n}.ffn_up{suffix}", hidden, self.width)
-        self.matrix(f"blk.{n}.ffn_down{suffix}", self.width, hidden)
+        self.matrix(f"blk.{n}.ffn_gate{suffix}", hidden, self.width, gain=gain)
+        self.matrix(f"blk.{n}.ffn_up{suffix}", hidden, self.width, gain=gain)
+        self.matrix(f"blk.{n}.ffn_down{suffix}", self.width, hidden, gain=gain**-2)
 
     def routed(self, n, bias=False, gain=1.0):
         """The router and the three towers."""
@@ -83,6 +92,26 @@ class Sample:
             self.matrix(f"blk.{n}.ffn_{name}_exps", *shape, bias=bias, gain=gain)
         shape = self.experts, self.width, self.hidden
         self.matrix(f"blk.{n}.ffn_down_exps", *shape, bias=bias, gain=gain**-2)
+
+    def head_norms(self, n, size=16):
+        self.norm(f"blk.{n}.attn_q_norm", size)
+        self.norm(f"blk.{n}.attn_k_norm", size)
+
+    def dense_then_routed(self, n, shared=True, gain=1.0):
+        """The layer's second norm and what follows it, with a bias on the choice of experts."""
+        self.norm(f"blk.{n}.ffn_norm")
+        if n < self.settings.get("leading_dense_block_count", 0):
+            self.dense(n, gain=gain)
+            return
+        self.routed(n, gain=gain)
+        self.normal(f"blk.{n}.exp_probs_b.bias", self.experts, spread=0.2)
+        if shared:
+            self.dense(n, "_shexp", self.hidden, gain)
+
+    def decay(self, name, *shape):
+        """Negative, and small enough for a long memory."""
+        self.normal(name, *shape)
+        self.tensors[name] = -abs(self.tensors[name]) / 8
 
     def write(self, path):
         return write_gguf(path, self.architecture, self.settings, self.tensors)

@@ -1,0 +1,131 @@
+"""Blocks that read a weighted sum of several residual streams: mHC, and attention over depth."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from expertstream.compute.intrinsics import add_unordered, fma
+from expertstream.compute.jit import F32x1, F32x2, F32x3, inline, kernel
+from expertstream.compute.tape import Tape
+from expertstream.kernels.activation import exp, sigmoid
+from expertstream.kernels.rowwise import sum_of_squares
+
+
+class Mixing(NamedTuple):
+    """A token's gates are: one to read each stream, one to write it, and a matrix [from, to]."""
+
+    scale: F32x1  # for each kind of gate
+    base: F32x1  # for each gate
+    norm_epsilon: float
+    epsilon: float
+    iterations: int
+
+
+@inline
+def _add_times(total: F32x1, x: F32x1, factor: np.float32) -> None:
+    for i in range(len(total)):
+        total[i] = fma(x[i], factor, total[i])
+
+
+@inline
+def _to_sum_one(matrix: F32x1, size: int, between: int, within: int, epsilon: np.float32) -> None:
+    """Each row or each column, as the strides say."""
+    for line in range(size):
+        total = epsilon
+        for i in range(size):
+            total += matrix[line * between + i * within]
+        for i in range(size):
+            matrix[line * between + i * within] /= total
+
+
+@inline
+def _sinkhorn(matrix: F32x1, size: int, epsilon: np.float32, iterations: int) -> None:
+    """From logits to a matrix whose rows and columns all sum to about one."""
+    for first in range(0, len(matrix), size):
+        largest = matrix[first]
+        for i in range(first, first + size):
+            largest = max(largest, matrix[i])
+        for i in range(first, first + size):
+            matrix[i] = exp(matrix[i] - largest)
+    _to_sum_one(matrix, size, size, 1, np.float32(0))
+    for i in range(len(matrix)):
+        matrix[i] += epsilon
+    for iteration in range(iterations):
+        if iteration:
+            _to_sum_one(matrix, size, size, 1, epsilon)
+        _to_sum_one(matrix, size, 1, size, epsilon)
+
+
+@kernel
+def _read_streams(token: int, /, x: F32x2, all_gates: F32x2, mixing: Mixing, out: F32x2) -> None:
+    row, gates, total = x[token], all_gates[token], out[token]
+    streams, epsilon = len(row) // len(total), np.float32(mixing.epsilon)
+    factor = np.float32(1 / np.sqrt(sum_of_squares(row) / len(row) + mixing.norm_epsilon))
+    for i in range(len(gates)):
+        gates[i] = gates[i] * factor * mixing.scale[min(i // streams, 2)] + mixing.base[i]
+    for i in range(len(total)):
+        total[i] = 0
+    for stream in range(streams):
+        _add_times(total, row[stream * len(total) :], sigmoid(gates[stream]) + epsilon)
+    if len(gates) > streams:
+        _sinkhorn(gates[2 * streams :], streams, epsilon, mixing.iterations)
+
+
+def read_streams(tape: Tape, x: F32x2, gates: F32x2, mixing: Mixing, streams: int) -> F32x2:
+    """The streams' weighted sum. `gates` is a projection of x, and is left ready for writing."""
+    assert gates.shape[1] == len(mixing.base) in (streams, streams * (2 + streams))
+    out = tape.new(len(x), x.shape[1] // streams)
+    tape.add_rows(_read_streams.bind(x, gates, mixing, out), len(x))
+    return out
+
+
+@kernel
+def _write_streams(
+    token: int, worker: int, /, x: F32x3, y: F32x2, gates: F32x2, work: F32x3
+) -> None:
+    streams, new, source = x.shape[1], work[worker], y[token]
+    for to in range(streams):
+        total, factor = new[to], np.float32(2) * sigmoid(gates[token, streams + to])
+        for i in range(len(total)):
+            total[i] = source[i] * factor
+        for stream in range(streams):
+            _add_times(total, x[token, stream], gates[token, (2 + stream) * streams + to])
+    for to in range(streams):
+        target, total = x[token, to], new[to]
+        for i in range(len(total)):
+            target[i] = total[i]
+
+
+def write_streams(tape: Tape, x: F32x2, y: F32x2, gates: F32x2) -> None:
+    """Mix the streams with each other, and add y to each."""
+    by_stream = x.reshape(len(x), -1, y.shape[1])
+    work = tape.new(tape.threads, *by_stream.shape[1:])
+    tape.add_rows(_write_streams.bind(by_stream, y, gates, work), len(x))
+
+
+@kernel
+def _attend_to_streams(
+    token: int, /, x: F32x3, count: int, query: F32x1, epsilon: float, out: F32x2
+) -> None:
+    total, largest, weights = out[token], -1e30, 0.0
+    for i in range(len(total)):
+        total[i] = 0
+    for stream in range(count):
+        row, match = x[token, stream], np.float32(0)
+        for i in range(len(row)):
+            match = add_unordered(match, row[i] * query[i])
+        score = match / np.sqrt(sum_of_squares(row) / len(row) + epsilon)
+        before, largest = weights * math.exp(min(0.0, largest - score)), max(largest, score)
+        weights = before + math.exp(score - largest)
+        kept, added = np.float32(before / weights), np.float32(1 - before / weights)
+        for i in range(len(total)):
+            total[i] = fma(row[i], added, total[i] * kept)
+
+
+def attend_to_streams(tape: Tape, x: F32x2, count: int, query: F32x1, epsilon: float) -> F32x2:
+    """A softmax over the first so many streams, by how well each, normalised, matches `query`."""
+    by_stream, out = x.reshape(len(x), -1, len(query)), tape.new(len(x), len(query))
+    assert count <= by_stream.shape[1]
+    tape.add_rows(_attend_to_streams.bind(by_stream, count, query, epsilon, out), len(x))
+    return out

@@ -1,0 +1,121 @@
+"""DeepSeek-V4's attention: a short sliding window, and one pooled entry for each earlier block.
+
+All heads share one vector for a position or a block, which is both key and value. The end of it
+turns with the position, so the output is turned back.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from expertstream.compute.jit import F32x2
+from expertstream.kernels.attention import attend, write_kv
+from expertstream.kernels.block_index import Picks
+from expertstream.kernels.by_head import linear_by_head
+from expertstream.kernels.linear import linear, linears
+from expertstream.kernels.pooling import write_pooled
+from expertstream.kernels.rope import rope_table, rotate
+from expertstream.kernels.sparse_attention import attend_to_pooled
+from expertstream.models.blocks.lightning import LightningIndexer, key_size
+from expertstream.models.blocks.norm import Norm
+from expertstream.models.blocks.pooling import Pool
+from expertstream.models.blocks.rotary import Rotary, head_size
+from expertstream.models.forward import Pass
+from expertstream.models.source import Source
+
+SPARSE_STEP = (
+    4  # blocks of this size overlap, and are picked by an indexer; of others, all are seen
+)
+
+
+class TwoWayRotary:
+    def __init__(self, rotary: Rotary) -> None:
+        self.forth = replace(rotary, magnitude=1.0)
+        self.back = replace(self.forth, frequencies=-rotary.frequencies)
+
+
+def _turn_end(p: Pass, rotary: Rotary, x: F32x2, heads: int) -> None:
+    rotary(p, x, heads, skip=x.shape[1] // heads - 2 * len(rotary.frequencies))
+
+
+class _Compressor:
+    def __init__(self, source: Source, name: str, size: int, step: int, rotary: Rotary) -> None:
+        self.pool = Pool(source, name, size, step, overlap=step == SPARSE_STEP)
+        self.values = source.weights.matrix(f"{name}_kv", self.pool.scores.rows, source.width)
+        self.norm, self.rotary, self.step = Norm(source, f"{name}_norm", size), rotary, step
+
+    def __call__(self, p: Pass, x: F32x2) -> F32x2:
+        """A row that ends a block has its entry, turned by the position of its first token."""
+        entries = self.norm(p, self.pool(p, *linears(p, x, self.values, self.pool.scores)))
+        frequencies = self.rotary.frequencies
+        table = rope_table(p, p.batch.positions, frequencies, 1.0, self.step - 1)
+        rotate(p, entries, 1, table, True, entries.shape[1] - 2 * len(frequencies))
+        return entries
+
+
+class _Indexer(LightningIndexer):
+    def __init__(self, source: Source, layer: int, rotary: Rotary) -> None:
+        size, most = (
+            key_size(source, rotary),
+            source.settings.count("attention.indexer.top_k", most=1 << 20),
+        )
+        super().__init__(source, layer, size, SPARSE_STEP, most)
+        name = f"blk.{layer}.indexer_compressor"
+        self.compress = _Compressor(source, name, size, SPARSE_STEP, rotary)
+
+    def prepare(self, p: Pass, x: F32x2, q: F32x2) -> tuple[F32x2, F32x2]:
+        _turn_end(p, self.compress.rotary, q, self.heads)
+        return linear(p, x, self.shares), self.compress(p, x)
+
+
+class CompressedAttention:
+    def __init__(self, source: Source, layer: int, rotary: TwoWayRotary, step: int) -> None:
+        """With a `step` of zero, it has only the window."""
+        settings, weights, name = source.settings, source.weights, f"blk.{layer}.attn"
+        self.heads = heads = settings.count("attention.head_count")
+        size, rank = head_size(source), settings.count("attention.q_lora_rank")
+        self.rotary, self.step, self.size = rotary, step, size
+        self.q = weights.matrix(f"{name}_q_a", rank, source.width)
+        self.q_up = weights.matrix(f"{name}_q_b", heads * size, rank)
+        self.kv = weights.matrix(f"{name}_kv", size, source.width)
+        self.q_norm, self.head_norm = (
+            Norm(source, f"{name}_q_a_norm", rank),
+            Norm(source, None, size),
+        )
+        self.kv_norm = Norm(source, f"{name}_kv_a_norm", size)
+        self.sinks = weights.floats(f"{name}_sinks.weight", heads)
+        self.groups = groups = settings.count("attention.output_group_count")
+        if heads % groups:
+            raise settings.refuse("attention.output_group_count", f"a divisor of {heads}")
+        low = groups * settings.count("attention.output_lora_rank")
+        self.out_low = weights.tensor(f"{name}_output_a.weight", low, heads * size // groups)
+        self.out_packed = weights.packed(self.out_low)
+        self.out = weights.matrix(f"{name}_output_b", source.width, low)
+        self.window = source.cache.entries(1, size, settings.count("attention.sliding_window"))
+        if step:
+            self.compress = _Compressor(source, f"{name}_compressor", size, step, rotary.forth)
+            self.pooled = source.cache.pooled(size, step)
+        self.indexer = _Indexer(source, layer, rotary.forth) if step == SPARSE_STEP else None
+
+    def __call__(self, p: Pass, x: F32x2) -> F32x2:
+        latent, kv = linears(p, x, self.q, self.kv)
+        latent, kv, window = self.q_norm(p, latent), self.kv_norm(p, kv), p.cached(self.window)
+        _turn_end(p, self.rotary.forth, kv, 1)
+        write_kv(p, kv, window)
+        q = self.head_norm(p, linear(p, latent, self.q_up))
+        _turn_end(p, self.rotary.forth, q, self.heads)
+        scale = self.size**-0.5
+        if self.step:
+            pooled = p.cached(self.pooled)
+            write_pooled(p, self.compress(p, x), pooled, self.step)
+            every = Picks(np.zeros((0, 0), np.int32), self.step)
+            picks = self.indexer(p, x, latent) if self.indexer else every
+            mixed = attend_to_pooled(p, q, self.heads, window, pooled, scale, self.sinks, picks)
+        else:
+            cached = window, window, self.size
+            mixed = attend(p, p.batch.sequences, q, self.heads, *cached, scale, self.sinks)
+        _turn_end(p, self.rotary.back, mixed, self.heads)
+        low = p.new(len(x), self.groups, self.out.columns // self.groups)
+        by_group = self.out_packed.reshape(*low.shape[1:], -1)
+        linear_by_head(p, mixed, self.out_low.type, by_group, low)
+        return linear(p, low.reshape(len(x), -1), self.out)
