@@ -7,6 +7,7 @@ A knob is one field of `Settings`. Its declaration feeds the parsing, the flags,
 import difflib
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
@@ -163,8 +164,18 @@ def _user_cache_dir() -> Path | None:
 
 def ollama_folder() -> Path | None:
     """Where Ollama's own variable says that it keeps its models."""
-    folder = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
+    folder = os.environ.get("OLLAMA_MODELS", "")
+    folder = folder.strip().strip("\"'")
     return Path(os.path.expanduser(folder)) if folder else None
+
+
+def spare_blas_threads() -> None:
+    """For our command: importing NumPy would start a thread per core, which we hardly use.
+
+    If the host refuses one of them, OpenBLAS interrupts the process.
+    """
+    if "numpy" not in sys.modules:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 SIZE = Kind(

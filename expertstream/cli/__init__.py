@@ -34,6 +34,7 @@ from expertstream.cli.options import QuietFlag, with_quiet
 from expertstream.cli.output import tell, write_line
 from expertstream.errors import ExpertStreamError
 from expertstream.notices import set_quiet
+from expertstream.settings import spare_blas_threads
 
 __all__ = ["main"]
 
@@ -81,6 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
+    spare_blas_threads()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may outwrite the locale
     try:

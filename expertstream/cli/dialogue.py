@@ -42,7 +42,6 @@ _SETTABLE = {
     "seed": int,
     "max_tokens": int,
 }
-_LARGER = "start again with a larger --context"
 
 
 class Dialogue:
@@ -103,7 +102,8 @@ class Dialogue:
         if self._unanswered:
             self._say("That message has no answer, so it is left out. /retry sends it again.")
         elif self._context_used >= self._model.context:
-            self._say(f"The context is full. /trim or /reset makes room; or {_LARGER}.")
+            advice = self._model._limit.advice(2 * self._model.context)
+            self._say(f"The context is full. /trim or /reset makes room. {advice}")
         elif completion.finish_reason == "length":
             self._say("Stopped at the token limit.")
 

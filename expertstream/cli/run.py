@@ -106,7 +106,8 @@ def run(
         if not as_json:
             remark("\n".join(usage_lines(usage, model.path == "streamed")))
         if usage.prompt_tokens + usage.answer_tokens >= model.context:
-            tell(f"the context of {model.context:,} tokens is full; --context raises it")
+            advice = model._limit.advice(2 * model.context)
+            tell(f"the context of {model.context:,} tokens is full. {advice}")
         elif completion.finish_reason == "length":
             remark("stopped at the token limit")
 
