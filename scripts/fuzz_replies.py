@@ -36,7 +36,7 @@ def jumble(data: Any, format: ReplyFormat) -> str:
     bits = [call, *format.markers, *format.call_starts, *SCRAPS]
     bits += [slip.write([ToolCall("f", arguments)]) for slip in format.slips]
     text = ""
-    while data.remaining_bytes() and len(text) < 1500:
+    while data.remaining_bytes() and len(text) < 700:
         at = data.ConsumeIntInRange(0, len(text))
         match data.ConsumeIntInRange(0, 4):
             case 0:

@@ -162,7 +162,7 @@ class CallReader:
         elif isinstance(syntax, Keywords):
             if not (yield from phrase("(").take(scanner)):
                 raise Unreadable
-            arguments = yield from Literals(scanner).members(schema, (")",))
+            arguments = yield from Literals(scanner, keywords=True).members(schema, (")",))
         elif (yield from outline.closer.follows(scanner)):
             arguments = {}
         else:

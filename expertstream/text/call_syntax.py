@@ -107,11 +107,6 @@ class CallSyntax:
             return self.start + self.between_calls.join(written) + self.end
         return (self.between_blocks or "").join(self.start + call + self.end for call in written)
 
-    def opening(self, name: str | None) -> str:
-        """How a call of this tool, or of any, begins."""
-        text = self.start + self.before_name + (name + self.after_name if name else "")
-        return text.partition(INDEX)[0].rstrip(" ")  # a space belongs to the next token
-
     def texts(self) -> Iterator[str]:
         """All the fixed text in the description."""
         yield from (self.start, self.before_name, self.after_name, self.after_arguments, self.end)

@@ -20,6 +20,7 @@ _IN_STRING = {quote: Needles((quote, "\\")) for quote in "\"'"}
 _ESCAPE = re.compile(
     r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)", re.S
 )
+_AFTER_ARGUMENT = re.compile(r"\s*(?:\Z|,|\w+\s*=|\)\s*(?:\Z|[\],<]))")
 _LETTERS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
 _CLOSERS = {"[": "]", "(": ")"}
 
@@ -27,18 +28,19 @@ _CLOSERS = {"[": "]", "(": ")"}
 class Literals:
     """JSON that may have single quotes, bare keys, trailing commas, `True` and `None`.
 
-    With a `quote`, strings may also stand unescaped between two of those, or be bare.
+    With a `quote`, strings may also stand unescaped between two of those, or be bare. The
+    strings of `keywords`, a Python call's arguments, may hold quotes, as templates print them.
     """
 
-    def __init__(self, scanner: Scanner, quote: str = "") -> None:
-        self._scanner, self._quote = scanner, quote
+    def __init__(self, scanner: Scanner, quote: str = "", keywords: bool = False) -> None:
+        self._scanner, self._quote, self._keywords = scanner, quote, keywords
 
     def value(self, schema: Schema, depth: int = 0) -> Reading[Any]:
         scanner = self._scanner
         if depth > DEEPEST:
             raise Unreadable
         yield from scanner.space()
-        if (string := (yield from self._string())) is not None:
+        if (string := (yield from self._string(self._keywords and not depth))) is not None:
             return string
         if (yield from scanner.take("{")):
             return (yield from self.members(schema, ("}",), depth + 1))
@@ -87,7 +89,7 @@ class Literals:
             self._scanner.at -= len(found)
         return bool(found)
 
-    def _string(self) -> Reading[str | None]:
+    def _string(self, argument: bool = False) -> Reading[str | None]:
         scanner = self._scanner
         if not (quote := (yield from scanner.take(self._quote, '"', "'"))):
             return None
@@ -97,7 +99,12 @@ class Literals:
             scanner.at += len(found)
             if found == "\\":
                 scanner.at += len((yield from scanner.peek()))
-            elif quote != "'" or not (yield from scanner.peek()).isalpha():  # as in "it's"
+                continue
+            if argument:
+                closes = bool(_AFTER_ARGUMENT.match((yield from scanner.peek(32))))
+            else:
+                closes = quote != "'" or not (yield from scanner.peek()).isalpha()  # as in "it's"
+            if closes:
                 text = scanner.text(start, end)
                 return text if quote == self._quote else _unescaped(text)
         raise Unreadable

@@ -21,6 +21,7 @@ class Outline:
         self.before_name, self._after_name = phrase(syntax.before_name), phrase(syntax.after_name)
         self.after_arguments = phrase(syntax.after_arguments)
         self.closer = self.after_arguments or self.end  # of one call
+        self.no_json_until = 0  # a try at reading a value as JSON failed here, and is not repeated
 
     def head(self) -> Reading[str]:
         """Pass a call's name and its markers, and return the name. Without one, pass nothing."""

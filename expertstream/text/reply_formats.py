@@ -43,11 +43,6 @@ class ReplyFormat:
     def opens_reasoning(self, prompt_end: str) -> bool:
         return prompt_end.rstrip().endswith(self.reasoning[0])
 
-    def call_opening(self, name: str | None, *, in_reasoning: bool = False) -> str:
-        """Text that, put after the prompt, leaves the model no choice but to call a tool."""
-        assert self.calls
-        return (self.reasoning[1] + "\n\n" if in_reasoning else "") + self.calls.opening(name)
-
 
 def _objects(start: str, end: str = "", **more: Any) -> CallSyntax:
     """Each call is a JSON object."""
@@ -224,7 +219,8 @@ FORMATS = (
                 between_calls=", ",
             ),
         )
-        for sign in ("<|tool_call_start|>", "<|tool_list_start|>")  # the first LFM2 prints no calls
+        # Some of its templates print no calls.
+        for sign in ("<|tool_call_start|>", "<|tool_list_start|>", '"List of tools: ["')
     ),
     ReplyFormat(
         "nemotron-list",
@@ -235,6 +231,11 @@ FORMATS = (
         "minimax-m1",
         signs=("<tool_calls>", "<beginning_of_sentence>"),
         calls=_objects("<tool_calls>\n", "\n</tool_calls>", between_calls="\n"),
+    ),
+    ReplyFormat(
+        "apriel",
+        signs=("<tool_calls>[",),
+        calls=_objects("<tool_calls>[", "]</tool_calls>", between_calls=", "),
     ),
     ReplyFormat(
         "mistral",

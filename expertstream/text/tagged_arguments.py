@@ -4,12 +4,13 @@ Their text is not escaped, so a value may spell any tag, and a model may forget 
 therefore ends a value only if what follows it continues the call.
 """
 
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from expertstream.text.call_syntax import KEY, Tags
-from expertstream.text.literals import ABSENT, DEEPEST, put, typed
+from expertstream.text.literals import ABSENT, DEEPEST, Literals, put, typed
 from expertstream.text.outline import LONGEST_NAME, Outline
 from expertstream.text.parameters import ANYTHING, Schema
 from expertstream.text.phrases import phrase
@@ -86,9 +87,12 @@ class TaggedArguments:
         return members
 
     def _flat(self) -> Reading[dict[str, Any]]:
-        found = []
+        found: list[tuple[_Key, int, list[_Key]]] = []
         while key := (yield from self._key()):
-            found.append((key, *(yield from self._value())))
+            if (end := (yield from self._whole_json(key))) is not None:
+                found.append((key, end, []))
+            else:
+                found.append((key, *(yield from self._value())))
         given = {key.name for key, _, _ in found}
         pairs = []
         for key, end, inner_keys in found:
@@ -119,6 +123,25 @@ class TaggedArguments:
         if closed and self._tags.after_value.startswith("\n"):
             text = text.removesuffix("\n")
         return typed(text, self._schema.child(key.name), key.is_string)
+
+    def _whole_json(self, key: _Key) -> Reading[int | None]:
+        """Pass a list or an object and its closing tag. Its strings may hold any tag at all."""
+        scanner, outline = self._scanner, self._outline
+        if key.end >= outline.no_json_until and (yield from scanner.space()) in ("[", "{"):
+            with contextlib.suppress(Unreadable):
+                yield from Literals(scanner).value(Schema())
+                yield from scanner.space()
+                end = scanner.at
+                closed = yield from self._after_value.take(scanner)
+                after = scanner.at
+                if closed and (
+                    (yield from self._key()) or (yield from outline.closer.take(scanner))
+                ):
+                    scanner.at = after
+                    return end
+            outline.no_json_until = scanner.at
+        scanner.at = key.end
+        return None
 
     def _value(self) -> Reading[tuple[int, list[_Key]]]:
         """Pass a value and its closing tag. Return where it ends, and the opening tags in it."""

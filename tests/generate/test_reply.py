@@ -84,7 +84,6 @@ def test_each_familys_call(name):
         )
     assert reply_format(before + call + "<|start_of_role|>") is format
     assert parse(name, before + call) == [Reasoning("Hm, a < b"), Answer("Wait."), CALL]
-    assert call.replace("f\n<arg", "f<arg").startswith(format.call_opening("f"))
 
 
 @each_format
@@ -193,7 +192,7 @@ def test_a_value_may_spell_the_formats_tags(name):
     closers = written(name, s="@").partition("@")[2]
     values = [*format.markers, closers, written(name, t="x"), format.calls.write([PING])]
     for value in values:
-        arguments = {"s": f"a {value} b", "t": "c"}
+        arguments = {"s": f"a {value} b", "t": "c", "l": [closers + format.call_starts[0]]}
         assert parse(name, written(name, **arguments)) == [ToolCall("f", arguments)], value
     assert parse(name, "<think>" + written(name, s="</think>")) == [
         ToolCall("f", {"s": "</think>"})
@@ -222,6 +221,7 @@ def test_a_value_may_spell_the_formats_tags(name):
         ("gemma", '<|tool_call>call:f{s:<|"|>a}<tool_call|>'),
         ("gemma", "<|tool_call>call:f{s:a, b}<tool_call|>"),
         ("lfm2", "<|tool_call_start|>[f('7')]<|tool_call_end|>"),
+        ("lfm2", "<|tool_call_start|>[f(s='a' t='b')]<|tool_call_end|>"),
         ("lfm2", "<|tool_call_start|>[f(n=1+2)]<|tool_call_end|>"),
         ("kimi", WRITTEN["kimi"].replace("functions.f:0", "call_0")),
     ],
@@ -265,6 +265,7 @@ def test_an_answer_that_speaks_of_markers_is_unchanged(name, text):
         ("qwen-tags", f"So\n</think>\n{QWEN}", [Answer("So"), CALL]),
         ("gemma", "Done.<channel|>", [Answer("Done.")]),
         ("gemma", "Done.<|channel>thought\n<channel|>", [Answer("Done.")]),
+        ("lfm2", '<|tool_call_start|>[f(s="say("a")")]', [ToolCall("f", {"s": 'say("a")'})]),
         ("minimax-m3", "</mm:think>Hi", [Answer("Hi")]),
         (
             "lfm2",
@@ -413,6 +414,7 @@ def test_a_stray_control_token_is_dropped_and_its_spelling_is_text():
         ("qwen-json", '<tool_call>{"name": "f", "arguments": {"s": "', "</tool_call>"),
         ("qwen-tags", "", "<tool_call><function=f><parameter=s>"),
         ("qwen-tags", "", QWEN + "a"),
+        ("qwen-tags", "", written("qwen-tags", s="['a")),
         ("qwen-tags", "", "<think><tool_call><function=f><parameter=s></think>"),
         ("glm", "<tool_call>f<arg_key>s</arg_key><arg_value>", "</arg_value></tool_call>a"),
         ("channels", "", "<|channel|>commentary to=f<|message|>{'s': '"),
