@@ -1,4 +1,4 @@
-"""Checks the reply formats against real chat templates: `python scripts/check_reply_formats.py DIR`.
+"""Checks the reply formats against chat templates: `python scripts/check_reply_formats.py DIR`.
 
 Each template in the folder, such as llama.cpp's models/templates, prints a reply with two calls.
 The reader must find those calls in what it printed.

@@ -1,6 +1,5 @@
 """The web page: its files, and the picture of the store that it polls."""
 
-import base64
 from importlib import resources
 from typing import Any
 
@@ -82,13 +81,7 @@ def _map(table: Table) -> dict[str, Any]:
     layout = table.layout
     absent = np.stack([table.absent_slices(layer) for layer in range(layout.layers)])
     slices = np.array([len(sizes) for sizes in layout.slice_bytes])[:, None]
-    return {
-        "layers": layout.layers,
-        "experts": layout.experts,
-        "resident": _bytes((absent < slices).astype(np.uint8) + (absent == 0)),
-        "picks": _bytes(table.routing_counts.uses),
-    }
-
-
-def _bytes(values: np.ndarray) -> str:
-    return base64.b64encode(values.astype(np.uint8).tobytes()).decode()
+    # A digit for each expert: 0 if it is on disk, 1 if partly in memory, and 2 if wholly.
+    digits = (absent < slices).astype(np.uint8) + (absent == 0) + ord("0")
+    rows = [row.tobytes().decode() for row in digits]
+    return {"layers": layout.layers, "experts": layout.experts, "resident": rows}

@@ -4,14 +4,13 @@ import { byId, call } from "./api.js";
 
 const PERIOD_MS = 1000;
 const TREND_POINTS = 30;
-const STATES = ["on-disk", "partly", "in-memory", "just-used"]; // the first three are the server's
+const STATES = ["on-disk", "partly", "in-memory", "just-read"]; // the first three are the server's
 const trends = { hit: [], disk: [] };
 let before = null; // the last picture, and when it came
 let map = null;
 
 const count = (number) => number.toLocaleString("en");
-const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : "–");
-const bytesOf = (base64) => Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+const percent = (share) => `${Math.round(100 * share)}%`;
 const asked = (store) => store.hits + store.misses + store.prefetch_hits;
 
 function size(bytes) {
@@ -63,12 +62,12 @@ function draw() {
   drawTrend(byId("disk-trend"), trends.disk, Math.max(1, ...trends.disk));
 }
 
-function showMap({ layers, experts, ...encoded }) {
-  const [resident, picks] = [bytesOf(encoded.resident), bytesOf(encoded.picks)];
+function showMap({ layers, experts, resident: rows }) {
+  const resident = Uint8Array.from(rows.join(""));
   const still = matchMedia("(prefers-reduced-motion: reduce)").matches;
-  const used = (index) => !still && map && map.picks[index] !== picks[index];
-  const states = resident.map((state, index) => (state === 2 && used(index) ? 3 : state));
-  map = { layers, experts, states, picks };
+  const fresh = (index) => !still && map && map.resident[index] !== 2;
+  const states = resident.map((state, index) => (state === 2 && fresh(index) ? 3 : state));
+  map = { layers, experts, states, resident };
   const whole = resident.filter((state) => state === 2).length;
   byId("resident").textContent = `${count(whole)} of ${count(resident.length)}`;
   byId("map-note").textContent =
@@ -77,7 +76,9 @@ function showMap({ layers, experts, ...encoded }) {
 }
 
 function showRates(store, now) {
-  byId("hit-total").textContent = `${percent(store.hits / asked(store))} since the start`;
+  byId("hit-total").textContent = asked(store)
+    ? `${percent(store.hits / asked(store))} since the start`
+    : "No requests yet";
   byId("disk-total").textContent = `${size(store.bytes)} in all`;
   if (!before?.store || asked(store) < asked(before.store)) return; // the server has restarted
   const hit = (store.hits - before.store.hits) / (asked(store) - asked(before.store));
