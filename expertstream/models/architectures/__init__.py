@@ -3,16 +3,16 @@
 A module has `build(source) -> Decoder`, and may set:
 
     NAME          GGUF's name for it, if that has a `_` of its own
-    MODEL_TYPE    config.json's name for it, if safetensors checkpoints run too; and with it,
-    CONFIG_KEYS   settings, and
-    TENSOR_NAMES  tensors of a layer, that are not where such checkpoints usually keep them
     ACTIVATION    of the routed experts, if it is not SwiGLU, or a function that reads it from the
                   settings; and with it,
     FAMILY        all of config.json's names for it, so that `open_experts` knows them too
+
+It is written for GGUF alone. `from_transformers` presents safetensors checkpoints in that layout.
 """
 
 import pkgutil
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
@@ -22,11 +22,13 @@ from expertstream_native.formats import FORMATS
 from expertstream.checkpoint import Checkpoint, LayerTowers
 from expertstream.checkpoint.hyperparameters import Hyperparameters
 from expertstream.checkpoint.sources import some
-from expertstream.errors import CheckpointError, UnsupportedError
+from expertstream.errors import CheckpointError, HostError, UnsupportedError
 from expertstream.kernels.activation import Activation
 from expertstream.models.activations import stated_activation
 from expertstream.models.decoder import Decoder
+from expertstream.models.from_transformers import architecture_of, as_gguf, model_types
 from expertstream.models.source import Source
+from expertstream.models.weights import expert_types
 
 
 class Obstacle(NamedTuple):
@@ -42,12 +44,17 @@ def architectures(format: str) -> dict[str, ModuleType]:
     modules = {
         m.name: import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     }
+    if not modules:  # pkgutil hides the error
+        raise HostError(f"cannot list {__path__[0]}: too many open files? Raise `ulimit -n`.")
     if format == "gguf":
         return {getattr(m, "NAME", name.replace("_", "-")): m for name, m in modules.items()}
-    return {m.MODEL_TYPE: m for m in modules.values() if hasattr(m, "MODEL_TYPE")}
+    return {model_type: modules[architecture_of(model_type)] for model_type in model_types()}
 
 
 def expert_activation(checkpoint: Checkpoint) -> Activation:
+    if checkpoint.architecture in model_types() and checkpoint.format == "safetensors":
+        with suppress(CheckpointError):  # `open_experts` serves what cannot run as a whole, too
+            checkpoint = as_gguf(checkpoint)
     for name, module in architectures("gguf").items():
         names = (name, *getattr(module, "FAMILY", ()))
         if hasattr(module, "ACTIVATION") and checkpoint.architecture in names:
@@ -93,10 +100,9 @@ def survey(
     if obstacle := unknown_architecture(checkpoint):
         return None, [obstacle]
     module = architectures(checkpoint.format)[checkpoint.architecture]
-    names = getattr(module, "CONFIG_KEYS", {}), getattr(module, "TENSOR_NAMES", {})
     source, decoder, obstacles = None, None, []
     try:
-        source = Source(checkpoint, towers, *names)
+        source = Source(checkpoint, towers)
         if callable(activation := getattr(module, "ACTIVATION", None)):
             activation(source.settings)  # which checks the settings that it needs
         decoder = module.build(source)
@@ -114,7 +120,7 @@ def _absences(source: Source, towers: Mapping[int, LayerTowers]) -> list[Obstacl
         tensors = "tensors" if missing[1:] else "tensor"
         message = f"{source.name} lacks the {tensors} {some(missing, 8)}, which the model needs."
         obstacles.append(Obstacle("missing tensors", missing, CheckpointError(message)))
-    types = {tower.name: tower.type for layer in towers.values() for tower in layer.towers}
+    types = expert_types(towers)
     if obstacle := unknown_types(types | source.weights.unreadable):
         obstacles.append(obstacle)
     return obstacles

@@ -7,15 +7,6 @@ from expertstream.models.decoder import Decoder
 from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
-MODEL_TYPE = "granitemoe"
-CONFIG_KEYS = {
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-}
-TENSOR_NAMES = {"ffn_gate_inp": "block_sparse_moe.router.layer"}
-
 
 def build(source: Source) -> Decoder:
     settings = source.settings

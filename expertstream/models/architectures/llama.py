@@ -12,9 +12,12 @@ def build(source: Source) -> Decoder:
     rope = rotary(source, side_by_side=True)  # the converter reorders q and k
     if source.weights.has("rope_freqs.weight"):
         slow_down_by_tensor(source, rope)
-    choice = routing(source)
+    choice, key = routing(source), "attention.sliding_window"
+    # llama.cpp gives this architecture no window, so a GGUF that states one is refused.
+    window = None if source.is_gguf else source.settings.count(key, 0, least=0) or None
 
     def layer(n: int) -> Layer:
-        return usual_layer(source, n, Attention(source, n, rope), Routed(source, n, choice))
+        attention = Attention(source, n, rope, window=window)
+        return usual_layer(source, n, attention, Routed(source, n, choice))
 
     return Decoder(source, [layer(n) for n in source.layers], [rope])

@@ -7,15 +7,10 @@ from expertstream.models.decoder import Decoder
 from expertstream.models.layer import Layer, usual_layer
 from expertstream.models.source import Source
 
-MODEL_TYPE = "qwen3_moe"
-CONFIG_KEYS = {"expert_weights_norm": "norm_topk_prob", "sliding": "use_sliding_window"}
-
 
 def build(source: Source) -> Decoder:
-    if source.settings.flag("sliding", False):
-        raise source.settings.refuse("sliding", "false")
     rope = rotary(source)
-    choice = routing(source, normalize=source.is_gguf)
+    choice = routing(source, normalize=True)
 
     def layer(n: int) -> Layer:
         is_dense = source.weights.has(f"blk.{n}.ffn_gate.weight")

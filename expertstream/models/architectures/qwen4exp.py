@@ -33,10 +33,12 @@ class Wide(Block):
 def build(source: Source) -> Decoder:
     settings = source.settings
     rope, choice = sectioned_rotary(source), routing(source, sigmoid=False, normalize=True)
+    stated = settings.one_of("ssm.output_gate", ("sigmoid", "silu"), "sigmoid")  # by config.json
+    gate = Curve.SIGMOID if stated == "sigmoid" else Curve.SILU
 
     def mixer(n: int) -> Transform:
         if is_recurrent(source, n):
-            return DeltaNet(source, n, gate=Curve.SIGMOID)
+            return DeltaNet(source, n, gate=gate)
         if block_size := settings.count_of_layer("attention.compress_ratios", n, 0, least=0):
             return gated_attention(source, n, rope, Indexer(source, n, rope, block_size))
         parts = "q_proj", "k_proj", "q_norm", "k_norm"
