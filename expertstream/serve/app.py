@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from expertstream.errors import InputError, ReadError
 from expertstream.model import Model
-from expertstream.serve import tokens
+from expertstream.serve import page, tokens
 from expertstream.serve.bodies import check_values, read_body, stated_size
 from expertstream.serve.exchange import Exchange, Exchanges
 from expertstream.serve.failures import ApiError, as_api_error, client_left, stopping
@@ -54,6 +54,7 @@ class App:
             Route(OPEN_PATH, self._health),
             Route("/metrics", self._metrics),
             Route("/stats", self._stats),
+            *page.routes(model),
             Route("/resize", self._resize, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),

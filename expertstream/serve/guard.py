@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from expertstream.serve import page
 from expertstream.serve.failures import ApiError, as_api_error, client_left
 from expertstream.serve.figures import Figures
 from expertstream.serve.sending import send_error
@@ -63,7 +64,7 @@ class Guard:
             await send(message)
 
         try:
-            if scope["path"] != OPEN_PATH:
+            if scope["path"] != OPEN_PATH and scope["path"] not in page.OPEN_PATHS:
                 self._admit(Headers(scope=scope))
             await self._app(scope, receive, counting)
             return

@@ -58,7 +58,9 @@ def pydantic_ai(url: str) -> Ways:
     from pydantic_ai.providers.openai import OpenAIProvider
 
     def ask(model: object, output: object) -> object:
-        return Agent(model, output_type=output, model_settings=GREEDY).run_sync(QUESTION).output
+        # For later versions of Messages, pydantic-ai leaves the temperature out.
+        settings = GREEDY | {"extra_headers": {"anthropic-version": "2023-06-01"}}
+        return Agent(model, output_type=output, model_settings=settings).run_sync(QUESTION).output
 
     provider = OpenAIProvider(base_url=f"{url}/v1", api_key="unused")
     chat = OpenAIChatModel("local", provider=provider)

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from expertstream.serve import page
 from expertstream.text import ChatTemplate
 
 CHAT = "/v1/chat/completions"
@@ -93,15 +94,16 @@ def test_a_large_or_slow_body(serve):
     assert refusal(served, CHAT, b"{")[0] == 400  # none of them has kept the one place
 
 
-def test_every_route_but_health_needs_the_key(serve, model):
+def test_every_route_but_health_and_the_page_needs_the_key(serve, model):
     served = serve(key="sesame")
     routes = [(route.path, getattr(route, "methods", None)) for route in served.app.routes]
     assert {"/stats", "/v1/completions"} < dict(routes).keys()
+    unlocked = {"/health", *page.OPEN_PATHS}
     for path, methods in routes:
         path, body = path.replace("{name:path}", model.name), {} if "POST" in methods else None
         for given in (None, "Bearer", "Bearer sesam", "Bearer sesamé", "Basic sesame", "sesame"):
             headers = {"Authorization": given} if given else {}
-            assert served.call(path, body, **headers)[0] == (200 if path == "/health" else 401)
+            assert served.call(path, body, **headers)[0] == (200 if path in unlocked else 401)
         allowed = served.call(path, body, Authorization="Bearer sesame")[0]
         assert allowed == (200 if body is None else 400), path
     for path in ("/health/", "/health/../stats", "/nowhere"):
