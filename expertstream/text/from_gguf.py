@@ -12,7 +12,7 @@ from expertstream.notices import warn
 from expertstream.text.end_tokens import end_spellings
 from expertstream.text.markers import Marker, Markers
 from expertstream.text.pretokenizers import DEFAULT, PRE_TOKENIZERS, PreTokenizer
-from expertstream.text.tokenizer import Tokenizer
+from expertstream.text.tokenizer import SURROGATE, Tokenizer
 from expertstream.text.vocabularies import (
     LibraryVocabulary,
     LineVocabulary,
@@ -40,6 +40,8 @@ def tokenizer_from_gguf(metadata: Metadata) -> Tokenizer:
     spellings = _strings(metadata, "tokens")
     if not (size := len(spellings)):
         raise _damaged("tokens", "a list of strings")
+    if SURROGATE.search("".join(spellings)):
+        raise _damaged("tokens", "valid Unicode")
     bos, eos = (_token(metadata, role, size) for role in ("bos", "eos"))
 
     vocabulary: Vocabulary
@@ -138,7 +140,10 @@ def _strings(metadata: Metadata, name: str) -> list[str]:
 
 
 def _numbers(metadata: Metadata, name: str, size: int) -> np.ndarray:
-    values = np.asarray(metadata.get(PREFIX + name, np.zeros(size)))
+    try:
+        values = np.asarray(metadata.get(PREFIX + name, np.zeros(size)))
+    except ValueError:  # lists within it, of several lengths
+        values = np.asarray(None)
     if values.dtype.kind not in "iuf" or values.ndim != 1 or len(values) < size:
         raise _damaged(name, f"a number for each of the {size} tokens")
     return values[:size].copy()
