@@ -73,7 +73,8 @@ class Model(Handle):
         template = text.load_chat_template(self._engine.checkpoint, self.tokenizer)
         if template is None:
             raise UnsupportedError(
-                f"{self.name} has no chat template. Give it plain text, by --raw or generate()."
+                f"{self.name} has no chat template. Give it plain text, by `expertstream run "
+                "--raw`, /v1/completions or generate()."
             )
         return template
 

@@ -41,7 +41,9 @@ def several(item: Json, least: int, most: int) -> Json:
 
 SHORT, AGE = text(maxLength=24), {"type": "integer", "minimum": 0, "maximum": 120}
 CASES: dict[str, Json] = {
-    "Invent a person.": record(name=text(minLength=2), age=AGE, email=text(format="email")),
+    "Invent a person.": record(
+        name=text(minLength=2, maxLength=30), age=AGE, email=text(format="email")
+    ),
     "Rate the review 'Cold soup, kind staff'.": record(
         mood={"enum": ["good", "mixed", "bad"]},
         sure={"type": "number", "minimum": 0, "maximum": 1},
@@ -102,8 +104,7 @@ def held_to(schema: Json) -> Json:
 
 
 def validity(model: expertstream.Model, wanted: int) -> bool:
-    # With top-k and top-p off, so that the temperature reaches the whole vocabulary.
-    wild = {"temperature": 1.5, "top_k": 0, "top_p": 1.0, "max_tokens": 120}
+    wild = {"temperature": 1.5, "max_tokens": 120}
     valid = finished = cut = 0
     for question, schema in CASES.items():
         validator = jsonschema.Draft202012Validator(

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from expertstream.generate.drafts import Drafter, Forced, Guess, Guesser, Lookup
 from expertstream.generate.grammar.matching import Matcher
 from expertstream.generate.options import Options
 from expertstream.generate.pipeline import ReplyPipeline
@@ -61,6 +62,7 @@ class Generation(Request):
         self._vocabulary_size, self._prompt_tokens = tokenizer.vocabulary_size, len(prompt)
         self._matcher = options.grammar and Matcher(options.grammar)
         self.anchor, self._answered = options.sequel
+        self._guesser: Guesser | None = None
         self._new: list[Delta] = []
 
     @property
@@ -78,7 +80,18 @@ class Generation(Request):
     @property
     def usage(self) -> Usage:
         counts = self._prompt_tokens, self.cached or 0, self.picked
-        return Usage(*counts, self.prompt_usage, self.decode_usage)
+        return Usage(*counts, self.prompt_usage, self.decode_usage, self.drafted, self.accepted)
+
+    def guesses(self, most: int) -> list[Guess]:
+        if not self._guesser:
+            self._guesser = Guesser(self._drafters())
+        most = min(most, self.limit - self.picked - 1)
+        return self._guesser.guesses(self.tokens, most) if most > 0 else []
+
+    def _drafters(self) -> list[Drafter]:
+        if matcher := self._matcher:
+            return [Lookup(matcher.fitting), Forced(matcher.forced)]
+        return [Lookup()]
 
     def accept(self, logits: np.ndarray) -> None:
         logits = logits[: self._vocabulary_size]  # models pad theirs with rows for no token
@@ -112,5 +125,5 @@ class Generation(Request):
             self._matcher.close()
 
     def end(self, error: BaseException | None = None) -> None:
-        self._matcher = None  # its caller may keep the request for long
+        self._matcher = self._guesser = None  # its caller may keep the request for long
         super().end(error)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from expertstream.generate.drafts import Guess
 from expertstream.runtime.backend import State
 from expertstream.runtime.meter import PhaseUsage
 
@@ -24,6 +25,8 @@ class Usage:
     answer_tokens: int = 0
     prompt: PhaseUsage = field(default_factory=PhaseUsage)
     decode: PhaseUsage = field(default_factory=PhaseUsage)
+    drafted: int = 0  # tokens that were guessed ahead, and checked by a pass
+    accepted: int = 0  # of those, the ones that were right
 
     @property
     def bytes_read(self) -> int:
@@ -72,6 +75,7 @@ class Request(ABC):
         self.cached: int | None = None  # tokens of the prompt; None until it starts
         self.progress: tuple[int, int] | None = None  # tokens of the prompt done, and to do
         self.prompt_usage, self.decode_usage = PhaseUsage(), PhaseUsage()
+        self.drafted = self.accepted = 0
         self.started_at: float | None = None
         self.finished = False  # it needs no more
         self.ended = False
@@ -101,6 +105,10 @@ class Request(ABC):
     def left(self) -> int:
         """Tokens known and not computed."""
         return len(self.tokens) - (len(self.state.tokens) if self.state else 0)
+
+    def guesses(self, most: int) -> list[Guess]:
+        """At the tokens to come, from which the gate may make a draft."""
+        return []
 
     @abstractmethod
     def accept(self, logits: np.ndarray) -> None:

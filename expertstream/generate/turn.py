@@ -29,6 +29,7 @@ class Turn:
         self.members, self._forward, self._meter = members, forward, meter
         self.rows = sum(len(rows.tokens) for rows in members.values())
         self.prompt = any(rows.prompt for rows in members.values())
+        self.drafts = sum(rows.drafts for rows in members.values())
         self.slow = False  # it is the work that quick requests take turns with
         self.spent, self._settled = PhaseUsage(), False
         self._reading: Reading | None = None  # while it runs
@@ -114,6 +115,10 @@ class Turn:
             self._accepting += time.perf_counter() - before
             request.position += 1
             kept += 1
+        if rows.drafts:
+            request.drafted += rows.drafts
+            request.accepted += max(0, kept + rows.drafts - len(rows.tokens))
+        request.draft = []
         return kept
 
     def abandon(self) -> None:

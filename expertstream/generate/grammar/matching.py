@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -98,6 +99,7 @@ class Matcher:
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar, self._tokens, self._held = grammar, 0, _Lease()
+        self._allowed: np.ndarray | None = None
 
     @cached_property
     def _matcher(self) -> "LLMatcher":
@@ -106,6 +108,33 @@ class Matcher:
 
     def allowed(self) -> np.ndarray:
         """The ids of the tokens that may come next, in order."""
+        if self._allowed is None:
+            self._allowed = self._next_tokens()
+        return self._allowed
+
+    def forced(self, most: int) -> list[int]:
+        """A guess at how the model will cut the text that must come next: the longest tokens."""
+        token_bytes, run = self._grammar.vocabulary.token_bytes, list[int]()
+        with suppress(InputError):  # `allowed` raises it again, where it ends this request alone
+            tokens = self.allowed()
+            while len(run) < most and 0 < len(tokens) <= _FEW:
+                longest = max(tokens.tolist(), key=lambda token: len(token_bytes(token)))
+                if not all(
+                    token_bytes(longest).startswith(token_bytes(t)) for t in tokens.tolist()
+                ):
+                    break
+                run.append(longest)
+                self._matcher.consume_token(longest)
+                tokens = tokens[:0] if self._matcher.is_stopped() else self._next_tokens()
+            if run:
+                self._matcher.rollback(len(run))
+        return run
+
+    def fitting(self, tokens: list[int]) -> int:
+        """How many of these could come next."""
+        return self._matcher.validate_tokens(tokens)
+
+    def _next_tokens(self) -> np.ndarray:
         tokens = self._mask()
         if len(tokens) <= _FEW and (whole := self._grammar.vocabulary.whole & {*tokens.tolist()}):
             spellings = [self._grammar.vocabulary.token_bytes(token) for token in whole]
@@ -136,7 +165,7 @@ class Matcher:
         """Returns whether the reply is complete, so that nothing may follow."""
         if self._tokens % _LEASE_TOKENS == 0:
             self._lease(_LEASE_TOKENS * self._grammar.bytes_per_token)
-        self._tokens += 1
+        self._tokens, self._allowed = self._tokens + 1, None
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
