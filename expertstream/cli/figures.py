@@ -32,6 +32,8 @@ def usage_lines(usage: Usage, streamed: bool) -> list[str]:
         f"prompt: {_tokens(usage.prompt_tokens)}{cached}{speed(usage.prompt)}",
         f"answer: {_tokens(usage.answer_tokens)}{speed(usage.decode)}",
     ]
+    if usage.drafted:
+        lines.append(f"drafts: {usage.accepted:,} of {_tokens(usage.drafted)} accepted")
     if streamed:
         lines.append(
             f"disk:   {format_size(usage.bytes_read)} read, {usage.disk_wait:.2f} s waited"
@@ -44,6 +46,8 @@ def usage_fields(usage: Usage) -> dict[str, float]:
         "prompt_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,
         "answer_tokens": usage.answer_tokens,
+        "drafted_tokens": usage.drafted,
+        "accepted_tokens": usage.accepted,
         "prompt_seconds": usage.prompt.seconds,
         "answer_seconds": usage.decode.seconds,
         "bytes_read": usage.bytes_read,
