@@ -159,8 +159,9 @@ class _TagParser(ReplyParser):
             if marker in format.wrapper:
                 meant = self._wrapped and marker == format.wrapper[1]
             elif format.reasons_again:
-                meant = not spoken
-                if meant and not opens:
+                last = not opens and (yield from self._nothing_but_calls_follows())
+                meant = last or not spoken
+                if meant and not (opens or last):
                     return True  # the answer goes on, with its spacing
             else:
                 stray = not (opens or spoken or self._spoke_of_reasoning)
@@ -310,6 +311,8 @@ class _ChannelParser(ReplyParser):
                     scanner.at = end
                     break
             end = scanner.at
+        if "<|" not in scanner.text(start, scanner.at):  # an answer may begin with "to="
+            scanner.at, recipients = start, []
         named = [name for name in recipients if name not in ("", "assistant", "user", "all")]
         offered = [name for name in named if self._tool(name)]
         recipient = (offered or ([] if channel == "final" else named) or [""])[-1]

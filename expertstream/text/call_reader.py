@@ -94,6 +94,7 @@ class CallReader:
         try:
             while (yield from scanner.take(opener)):  # it may come twice
                 yield from scanner.space()
+            fenced = yield from phrase("```json").take(scanner)
             outline = yield from self._outline()
             listed = outline.takes_lists and bool((yield from scanner.take("[")))
             while True:
@@ -101,6 +102,8 @@ class CallReader:
                 end = scanner.at
                 more = yield from self._another(outline, listed)
                 if not more:
+                    if fenced:
+                        yield from phrase("```").take(scanner)
                     block.closed = yield from self._close(outline, listed)
                     end = scanner.at
                 block.items.append(call or (start, end))
@@ -145,9 +148,7 @@ class CallReader:
 
     def _close(self, outline: Outline, listed: bool) -> Reading[bool]:
         closed = listed and (yield from phrase("]").take(self._scanner))
-        while outline.end and (yield from outline.end.take(self._scanner)):
-            closed = True
-        return closed
+        return (yield from outline.end.take_all(self._scanner)) or closed
 
     def _call(self, outline: Outline, patient: bool) -> Reading[ToolCall | None]:
         """One call, or None if it is well formed and still no call of a tool on offer."""
@@ -167,8 +168,8 @@ class CallReader:
             arguments = {}
         else:
             quote = syntax.quote if isinstance(syntax, BareKeys) else ""
-            arguments = yield from read_arguments(scanner, schema, quote)
-        yield from outline.after_arguments.take(scanner)
+            arguments = yield from read_arguments(scanner, schema, quote, outline.closer.first)
+        yield from outline.after_arguments.take_all(scanner)
         return ToolCall(name, arguments) if name else None
 
     def _object(self, outline: Outline) -> Reading[ToolCall | None]:
@@ -177,8 +178,7 @@ class CallReader:
             raise Unreadable
         # The last brace is often missing, or doubled.
         members = yield from Literals(scanner).members(Schema(), ("}", "]", outline.end.first))
-        while (yield from phrase("}").take(scanner)):
-            pass
+        yield from phrase("}").take_all(scanner)
         if isinstance(members.get("function"), dict) and members.keys() <= {
             "function",
             *_IDLE_KEYS,
@@ -198,11 +198,19 @@ class CallReader:
         return ToolCall(name, arguments | beside)
 
 
-def read_arguments(scanner: Scanner, schema: Schema, quote: str = "") -> Reading[dict[str, Any]]:
-    """An object of arguments, which nothing after it seems to continue."""
-    arguments = _as_object((yield from Literals(scanner, quote).value(schema)))
-    while (yield from phrase("}").take(scanner)):
-        pass
+def read_arguments(
+    scanner: Scanner, schema: Schema, quote: str = "", closer: str = ""
+) -> Reading[dict[str, Any]]:
+    """An object of arguments, which nothing after it seems to continue.
+
+    Its last brace may be doubled, or missing before the call's `closer`.
+    """
+    literals = Literals(scanner, quote)
+    if (yield from phrase("{").take(scanner)):
+        arguments = _as_object((yield from literals.members(schema, ("}", closer))))
+    else:
+        arguments = _as_object((yield from literals.value(schema)))
+    yield from phrase("}").take_all(scanner)
     end = scanner.at
     if arguments is None or (yield from scanner.space()) in (",", '"', "{"):
         raise Unreadable

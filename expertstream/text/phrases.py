@@ -30,6 +30,13 @@ class Phrase:
         """Pass the phrase and any space before it, or nothing. A `TYPE` is added to `said`."""
         return (yield from _take(self._words, scanner, [] if said is None else said))
 
+    def take_all(self, scanner: Scanner) -> Reading[bool]:
+        """Pass it as often as it comes, since models repeat closing tags. Did it come at all?"""
+        start = scanner.at
+        while self and (yield from self.take(scanner)):
+            pass
+        return scanner.at > start
+
     def follows(self, scanner: Scanner) -> Reading[bool]:
         """Whether it comes next. An empty phrase never does."""
         start = scanner.at

@@ -17,6 +17,7 @@ from expertstream.text.phrases import phrase
 from expertstream.text.scanner import Needles, Reading, Unreadable
 
 _KEY = re.compile(r'[^<>"\n]*')
+_TWO_TAGS = re.compile(r"(<[^<>]+>)\s*(<[^<>]+>)")
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,12 @@ class TaggedArguments:
     def __init__(self, outline: Outline, tags: Tags, schema: Schema, patient: bool) -> None:
         self._scanner, self._outline = outline.scanner, outline
         self._tags, self._schema, self._patient = tags, schema, patient
-        self._before_key, self._after_key = phrase(tags.before_key), phrase(tags.after_key)
-        self._after_value = phrase(tags.after_value)
+        self._before_key, self._after_value = phrase(tags.before_key), phrase(tags.after_value)
+        # Where two tags stand between a key and its value, either is enough.
+        two = _TWO_TAGS.fullmatch(tags.after_key)
+        self._after_key = [
+            phrase(text) for text in (tags.after_key, *(two.groups() if two else ()))
+        ]
 
     def read(self) -> Reading[dict[str, Any]]:
         scanner, outline = self._scanner, self._outline
@@ -67,9 +72,10 @@ class TaggedArguments:
             quote = yield from scanner.take('"')
             name = (yield from scanner.run(_KEY, LONGEST_NAME)).strip().strip("'")
             yield from scanner.take(quote)
-            if name[:1] not in "/" and (yield from self._after_key.take(scanner, said)):
-                is_string = said[0] == self._tags.type_words.get("string") if said else None
-                return _Key(name, is_string, start, scanner.at)
+            for after_key in self._after_key if name and name[0] != "/" else ():
+                if (yield from after_key.take(scanner, said)):
+                    is_string = said[0] == self._tags.type_words.get("string") if said else None
+                    return _Key(name, is_string, start, scanner.at)
         scanner.at = start
         return None
 
@@ -180,9 +186,8 @@ class TaggedArguments:
     def _ends_call(self, closed: bool) -> Reading[bool]:
         """Pass the call's closing tags. Do the reply's end or the next call come after them?"""
         scanner, outline, start = self._scanner, self._outline, self._scanner.at
-        yield from outline.after_arguments.take(scanner)
-        while outline.end and (yield from outline.end.take(scanner)):
-            pass
+        yield from outline.after_arguments.take_all(scanner)
+        yield from outline.end.take_all(scanner)
         if not closed and scanner.at == start:
             return False
         return (yield from outline.next_call()) or (yield from self._finished())

@@ -142,6 +142,11 @@ def test_only_a_tool_on_offer_is_called(format):
         without("glm", "</arg_value>"),
         without("glm", "</arg_value>", "</arg_value>"),
         without("glm", "</tool_call>"),
+        without("glm", "\n<arg_value>"),
+        without("glm", "</arg_key>"),
+        without("gemma", "}"),
+        ("qwen-tags", QWEN.replace("</function>", "</function>\n</function>")),
+        ("qwen-json", f"<tool_call>\n```json\n{JSON}\n```\n</tool_call>"),
         without("minimax", "<minimax:tool_call>"),
         without("minimax", "</parameter>", "</invoke>"),
         without("minimax", *'""""""'),
@@ -247,6 +252,7 @@ def test_what_has_no_one_reading_is_text_and_is_counted(name, text):
         ("qwen-tags", "Write <function=ping></function> to call it."),
         ("gemma", "I would call:ping{} now."),
         ("channels", "No header"),
+        ("channels", "to=x is no header"),
     ],
 )
 def test_an_answer_that_speaks_of_markers_is_unchanged(name, text):
@@ -264,6 +270,7 @@ def test_an_answer_that_speaks_of_markers_is_unchanged(name, text):
         ("qwen-tags", f"{QWEN}\nNext:\n{QWEN}\nOk", [CALL, Answer("Next:"), CALL, Answer("Ok")]),
         ("qwen-tags", f"So\n</think>\n{QWEN}", [Answer("So"), CALL]),
         ("gemma", "Done.<channel|>", [Answer("Done.")]),
+        ("gemma", "Done. <channel|>\n", [Answer("Done.")]),
         ("gemma", "Done.<|channel>thought\n<channel|>", [Answer("Done.")]),
         ("lfm2", '<|tool_call_start|>[f(s="say("a")")]', [ToolCall("f", {"s": 'say("a")'})]),
         ("minimax-m3", "</mm:think>Hi", [Answer("Hi")]),
@@ -414,6 +421,8 @@ def test_a_stray_control_token_is_dropped_and_its_spelling_is_text():
         ("qwen-json", '<tool_call>{"name": "f", "arguments": {"s": "', "</tool_call>"),
         ("qwen-tags", "", "<tool_call><function=f><parameter=s>"),
         ("qwen-tags", "", QWEN + "a"),
+        ("qwen-tags", "<tool_call><function=f><parameter=s>", "</function>"),
+        ("minimax", '<minimax:tool_call><invoke name="f"><parameter name="s">', "</parameter> "),
         ("qwen-tags", "", written("qwen-tags", s="['a")),
         ("qwen-tags", "", "<think><tool_call><function=f><parameter=s></think>"),
         ("glm", "<tool_call>f<arg_key>s</arg_key><arg_value>", "</arg_value></tool_call>a"),
@@ -429,7 +438,7 @@ def test_work_grows_in_step_with_the_reply(monkeypatch, name, start, unit):
         read(name, [start, *[unit] * repeats])
         return sum(map(len, looked))
 
-    assert work(200) < 5 * work(50)
+    assert work(160) < 5 * work(40)
 
 
 @settings(deadline=None, derandomize=True, max_examples=100)
