@@ -80,7 +80,8 @@ class Generation(Request):
     @property
     def usage(self) -> Usage:
         counts = self._prompt_tokens, self.cached or 0, self.picked
-        return Usage(*counts, self.prompt_usage, self.decode_usage, self.drafted, self.accepted)
+        phases = self.prompt_usage, self.decode_usage
+        return Usage(*counts, *phases, self.drafted, self.accepted, self.pipeline.unread_calls)
 
     def guesses(self, most: int) -> list[Guess]:
         if not self._guesser:

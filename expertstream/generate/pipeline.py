@@ -61,14 +61,12 @@ class StopStrings:
         return len(text)
 
 
-def _parser(tokenizer: Tokenizer, rules: Rules) -> ReplyParser | VerbatimParser | None:
+def _parser(rules: Rules) -> ReplyParser | VerbatimParser | None:
     parser = None
     if chat := rules.chat:
         # A verbatim parser reads the reasoning itself, and hands on nothing but calls.
         prompt_end = "" if rules.lead else chat.prompt_end
-        parser = reply_parser(
-            chat.format, prompt_end=prompt_end, schemas=chat.schemas, markers=tokenizer.markers
-        )
+        parser = reply_parser(chat.format, prompt_end=prompt_end, schemas=chat.schemas)
     return VerbatimParser(rules.lead, parser) if rules.lead else parser
 
 
@@ -77,9 +75,10 @@ class ReplyPipeline:
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
         self._end_tokens, self._chat = tokenizer.end_tokens, rules.chat
+        self._markers = tokenizer.markers.by_token
         self._stream = tokenizer.stream(bool(rules.special or rules.chat or rules.lead))
         self._stops, self._answer_stops = StopStrings(rules.stop), StopStrings(rules.answer_stop)
-        self._parser, self._answer_only = _parser(tokenizer, rules), rules.answer_only
+        self._parser, self._answer_only = _parser(rules), rules.answer_only
         self.stopped = False  # by an end token, a stop string, a grammar, or the one call allowed
         self.calls = 0
         self._cut = False
@@ -87,6 +86,10 @@ class ReplyPipeline:
     @property
     def in_reasoning(self) -> bool:
         return self._parser is not None and self._parser.in_reasoning
+
+    @property
+    def unread_calls(self) -> int:
+        return self._parser.unread if self._parser else 0
 
     @property
     def stop_string(self) -> str | None:
@@ -99,17 +102,19 @@ class ReplyPipeline:
         last = last or ended or complete
         text = "" if ended else self._stream.push(token)
         text = self._stops.push(text + self._stream.flush() if last else text, last=last)
-        parts = self._split(text, last or bool(self._stops.found))
+        marker = None if ended else self._markers.get(token)
+        control = marker.spelling if marker and marker.control else ""
+        parts = self._split(text, control, last or bool(self._stops.found), ended or complete)
         self.stopped = ended or complete or self._cut or bool(self._stops.found)
         if self._answer_only:
             text = "".join(part.text for part in parts if isinstance(part, Answer))
         return text, [part for part in parts if part != Answer("")]
 
-    def _split(self, text: str, last: bool) -> list[Part]:
+    def _split(self, text: str, control: str, last: bool, ended: bool) -> list[Part]:
         parts: list[Part] = [Answer(text)]
         if self._parser:
-            parts = self._parser.push(text)
-            parts += self._parser.finish() if last else []
+            parts = self._parser.push(text, control)
+            parts += self._parser.finish(cut=not ended) if last else []
         kept = [out for part in parts for out in self._admit(part)]
         if last and not self._cut:
             kept.append(Answer(self._answer_stops.push("", last=True)))

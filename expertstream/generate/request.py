@@ -27,6 +27,7 @@ class Usage:
     decode: PhaseUsage = field(default_factory=PhaseUsage)
     drafted: int = 0  # tokens that were guessed ahead, and checked by a pass
     accepted: int = 0  # of those, the ones that were right
+    unread_calls: int = 0  # tool calls that could not be read, and came back as text
 
     @property
     def bytes_read(self) -> int:
