@@ -146,6 +146,16 @@ def mapped(tensor: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tens
     return _derive(tensor, "F32", tensor.shape, make)
 
 
+def as_int32(tensor: Tensor) -> Tensor:
+    if tensor.type != "I64":
+        return tensor
+
+    def make(first: int, last: int) -> np.ndarray:
+        return _read_rows(tensor, first, last).view("<i8").clip(-1, 2**31 - 1).astype(np.int32)
+
+    return _derive(tensor, "I32", tensor.shape, make)
+
+
 def expanded(tensor: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
     """A matrix of FP8 or FP4 times the scales of its blocks. F16 rounds that the least."""
     require_floats(tensor, also=("F8_E4M3", "F4"))

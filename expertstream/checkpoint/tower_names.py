@@ -40,7 +40,8 @@ _PATTERNS = {
     ),
 }
 NOT_THE_TEXT_MODEL = re.compile(
-    r"(?:^|\.)(?:mtp|nextn|visual|talker|(?:embed_)?(?:vision|audio)|(?:multi_modal|mm)_projector)[._]"
+    r"(?:^|\.)(?:mtp|nextn|visual|talker|(?:embed_)?(?:vision|audio)"
+    r"|(?:multi_modal|mm)_projector|patch_merge_mlp)[._]"
 )
 # No shape shows whether gate and up take turns or halves, in the layouts that only these few use:
 # transposed, or packed as MXFP4.

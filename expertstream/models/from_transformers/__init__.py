@@ -6,6 +6,7 @@ are read. One module per architecture, named as in `architectures`, has:
 
     MODEL_TYPES      the names that config.json gives to models of this architecture
     translate(t)     which states the settings and names the tensors, on a `Translation`
+    NAME             only if the architecture's module has one too
 """
 
 import functools
@@ -34,9 +35,11 @@ def as_gguf(checkpoint: Checkpoint) -> Checkpoint:
     """A view, which shares the checkpoint's files. A GGUF is its own."""
     if checkpoint.format == "gguf":
         return checkpoint
+    module = model_types()[checkpoint.architecture]
+    name = getattr(module, "NAME", architecture_of(checkpoint.architecture).replace("_", "-"))
     try:
-        translation = Translation(checkpoint, architecture_of(checkpoint.architecture))
-        model_types()[checkpoint.architecture].translate(translation)
+        translation = Translation(checkpoint, name)
+        module.translate(translation)
     except (ValueError, ReadError) as error:
         raise CheckpointError(
             f"{checkpoint.name}: its tensors do not fit its config.json: {error}"

@@ -12,6 +12,11 @@ MIXTRAL_NAMES = {
     "block_sparse_moe.gate": "ffn_gate_inp",
     "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias",
     "block_sparse_moe.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"block_sparse_moe.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    **{
+        f"block_sparse_moe.shared_experts.{x}_proj": f"ffn_{x}_shexp"
+        for x in ("gate", "up", "down")
+    },
 }
 LATENT_NAMES = {
     **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q_a", "q_b", "kv_b")},
@@ -29,6 +34,31 @@ DELTA_NET_NAMES = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
+}
+INDEXER_NAMES = {
+    "self_attn.indexer.wq_b": "indexer.attn_q_b",
+    "self_attn.indexer.wk": "indexer.attn_k",
+    "self_attn.indexer.k_norm": "indexer.k_norm",
+    "self_attn.indexer.weights_proj": "indexer.proj",
+}
+DELTA_ATTENTION_NAMES = {
+    **{f"self_attn.{x}_proj": f"ssm_{x}" for x in ("f_a", "f_b", "g_a", "g_b")},
+    **{f"self_attn.{x}_conv1d": f"ssm_conv1d_{x}" for x in "qkv"},
+    "self_attn.b_proj": "ssm_beta",
+    "self_attn.o_norm": "ssm_norm",
+    "self_attn.A_log": "ssm_a",
+    "self_attn.dt_bias": "ssm_dt.bias",
+}
+CONNECTION_NAMES = {
+    f"hc_{block}_{x}": f"hc_{block}_{x}.weight"
+    for block in ("attn", "ffn")
+    for x in ("fn", "base", "scale")
+}
+CONNECTION_KEYS = {
+    "hyper_connection.count": "hc_mult",
+    "hyper_connection.epsilon": "hc_eps",
+    "hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters",
+    "swiglu_clamp_exp": "swiglu_limit",
 }
 
 
@@ -89,6 +119,12 @@ def pair_up(tensor: Tensor, heads: int, skip: int = 0) -> Tensor:
     return derived.pick_rows(tensor, np.hstack([by_head[:, :skip], paired]).ravel())
 
 
+def pair_up_heads(t: Translation) -> None:
+    heads = t.config.count("num_attention_heads")
+    t.change("attn_q", lambda x: pair_up(x, heads))
+    t.change("attn_k", lambda x: pair_up(x, t.config.count("num_key_value_heads", heads)))
+
+
 def halves(tensor: Tensor) -> list[Tensor]:
     return derived.split(tensor, tensor.shape[0] // 2)
 
@@ -110,16 +146,17 @@ def add_one_to_norms(t: Translation, but: str = "ssm_norm") -> None:
             t.tensors[name] = derived.mapped(tensor, lambda x: x + 1)
 
 
-def leading_dense_layers(t: Translation, key: str = "first_k_dense_replace") -> None:
-    dense = t.layers_of("mlp_layer_types", ["dense"])
-    if dense and dense != sorted(dense, reverse=True):
+def leading_dense_layers(t: Translation) -> None:
+    """config.json has many ways to say which they are. The tensors have one."""
+    routed = {name.split(".")[1] for name in t.left if ".experts." in name}
+    dense = [str(n) not in routed for n in t.layers]
+    if dense != sorted(dense, reverse=True) and not t.checkpoint.problems:
         raise t.unsupported("dense layers among those with experts")
-    count = sum(dense) if dense else t.config.count(key, 0, least=0)
-    t.settings["leading_dense_block_count"] = count
+    t.settings["leading_dense_block_count"] = sum(dense)
 
 
 def biased_routing(t: Translation) -> None:
-    """As DeepSeek-V3 has it: sigmoid scores, groups, shared experts and leading dense layers."""
+    """As DeepSeek-V3 has it: sigmoid scores, groups and shared experts."""
     t.settings |= {"expert_gating_func": SIGMOID, "expert_weights_norm": True}
     t.settings["expert_shared_count"] = 0
     t.copy(
@@ -131,7 +168,6 @@ def biased_routing(t: Translation) -> None:
             "expert_shared_count": "n_shared_experts num_shared_experts",
         }
     )
-    leading_dense_layers(t)
 
 
 def latent_attention(t: Translation) -> None:
@@ -220,3 +256,61 @@ def granite(t: Translation, names: dict[str, str] | None = None) -> None:
 def qwen_routing(t: Translation, normalize: bool) -> None:
     t.settings["expert_weights_norm"] = t.config.flag("norm_topk_prob", normalize)
     t.require("use_sliding_window", False)
+
+
+def attending_layers(t: Translation, role: str) -> None:
+    """Those with a tensor of this role. A GGUF marks the others by giving them no heads."""
+    heads = t.config.count("num_key_value_heads num_attention_heads")
+    t.settings["attention.head_count_kv"] = [heads * each for each in t.layers_with(role)]
+
+
+def lightning_indexer(t: Translation) -> None:
+    """Its sizes, and which layers have one of their own."""
+    t.copy(
+        {
+            "attention.indexer.head_count": "index_n_heads",
+            "attention.indexer.key_length": "index_head_dim",
+            "attention.indexer.top_k": "index_topk",
+        }
+    )
+    every = t.config.count("index_topk_freq", 1, least=0) or 1
+    offset = t.config.count("index_skip_topk_offset", 2, least=0)
+    own = t.layers_of("indexer_types index_topk_pattern", ["full", "F"])
+    usual = [max(n - offset + 1, 0) % every == 0 for n in t.layers]
+    t.settings["attention.indexer.types"] = own or usual
+
+
+def delta_attention(t: Translation) -> None:
+    """Kimi's, after its tensors are named. The layers that attend have latent attention."""
+    attending_layers(t, "attn_kv_b")
+    latent_attention(t)
+    t.require(
+        "linear_attn_config.num_heads linear_num_heads", t.config.count("num_attention_heads")
+    )
+    t.copy(
+        {
+            "kda.head_dim": "linear_attn_config.head_dim linear_head_dim",
+            "ssm.conv_kernel": "linear_attn_config.short_conv_kernel_size linear_conv_kernel_dim",
+        }
+    )
+    t.change("ssm_a", decay)
+
+
+def mamba_names(module: str) -> dict[str, str]:
+    parts = {"in_proj": "in", "out_proj": "out", "conv1d": "conv1d", "norm": "norm"}
+    parts |= {"A_log": "a", "D": "d", "dt_bias": "dt.bias"}
+    return {f"{module}.{theirs}": f"ssm_{ours}" for theirs, ours in parts.items()}
+
+
+def mamba(t: Translation, heads: int, inner: int, groups: int) -> None:
+    """Mamba-2, after its tensors are named."""
+    t.settings |= {"ssm.time_step_rank": heads, "ssm.inner_size": inner, "ssm.group_count": groups}
+    t.copy(
+        {
+            "ssm.state_size": "ssm_state_size mamba_d_state",
+            "ssm.conv_kernel": "mamba_d_conv conv_kernel",
+        }
+    )
+    t.require("time_step_limit", *([0, most] for most in (math.inf, {"__float__": "Infinity"})))
+    t.change("ssm_a", decay)
+    t.change("ssm_norm", lambda x: derived.reshaped(x, groups, -1))

@@ -44,9 +44,9 @@ class Config(Hyperparameters):
 class Translation:
     """Starts with the settings that all architectures state alike, and no tensor named."""
 
-    def __init__(self, checkpoint: Checkpoint, module: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
         self.checkpoint, self.config = checkpoint, Config(checkpoint)
-        self.model_type, self.architecture = checkpoint.architecture, module.replace("_", "-")
+        self.model_type, self.architecture = checkpoint.architecture, architecture
         self.settings: dict[str, Any] = {}
         self.tensors: dict[str, Tensor] = {}
         self._origins: dict[str, str] = {}  # for messages
@@ -137,6 +137,9 @@ class Translation:
         """The tensors of a role that are there, each as `blk.N.` and its ending."""
         for block in (f"blk.{n}." for n in self.layers):
             yield from ((block, e) for e in ("", *_ENDINGS) if block + role + e in self.tensors)
+
+    def layers_with(self, role: str) -> list[bool]:
+        return [f"blk.{n}.{role}.weight" in self.tensors for n in self.layers]
 
     def change(self, roles: str, change: Callable[[Tensor], Tensor]) -> None:
         """In every layer, for the weights and biases of each of these roles."""

@@ -6,6 +6,7 @@ from expertstream.models.from_transformers._shared import (
     biased_routing,
     latent_attention,
     latent_rope,
+    leading_dense_layers,
     pair_up,
 )
 from expertstream.models.from_transformers._translation import Translation
@@ -17,8 +18,7 @@ def translate(t: Translation) -> None:
     latent_rope(t)
     latent_attention(t)
     biased_routing(t)
-    if t.model_type == "glm4_moe_lite" and not t.config.get("mlp_layer_types"):
-        t.settings["leading_dense_block_count"] = 1
+    leading_dense_layers(t)
     if t.model_type == "deepseek_v2":
         if t.config.get("topk_method", "greedy") != "greedy":
             t.require("n_group", 1)  # it scores a group by its best expert, and we by its best two
