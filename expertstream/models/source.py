@@ -16,9 +16,7 @@ _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 class Source:
-    def __init__(
-        self, checkpoint: Checkpoint, towers: Mapping[int, LayerTowers], *_: object
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, towers: Mapping[int, LayerTowers]) -> None:
         self.name, self.is_gguf = checkpoint.name, checkpoint.format == "gguf"
         checkpoint = as_gguf(checkpoint)
         self.towers = towers
