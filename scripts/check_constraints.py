@@ -186,7 +186,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    with expertstream.load(args.model, threads=args.threads, context=1024) as model:
+    with expertstream.load(args.model, threads=args.threads, context=1024, draft="off") as model:
         if args.what == "validity":
             sys.exit(not validity(model, args.answers))
         sys.exit(not cost(model, args.rounds))

@@ -132,7 +132,7 @@ class _Writer:
         return self._lark.lexeme(choices)
 
     def _json(self, node: Node) -> str:
-        return self._lark.rule(self._schema.grammar(node, loose=True))
+        return self._lark.rule(self._schema.grammar(node, one_line=True))
 
     def _types(self, part: Part) -> list[str]:
         """The kinds of value that it may take. A whole number is a number."""

@@ -37,9 +37,10 @@ _BEYOND: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
 }
-# One line, as `json.dumps` writes it. Given free white space, a model can pad for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LOOSE_LAYOUT = _LAYOUT | {"item_separator": ", ?", "key_separator": ": ?"}
+# A model may indent an answer, and small ones lose their way if they may not. But given any white
+# space, a model can pad for ever.
+_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Schema:
@@ -60,8 +61,8 @@ class Schema:
             self.definitions[self._names[pointer]] = self._cleaned(target, pointer, 0)
         self._check()
 
-    def grammar(self, node: Node, loose: bool = False) -> str:
-        """Lark for a part's JSON. If `loose`, the spaces after commas and colons are optional."""
+    def grammar(self, node: Node, one_line: bool = False) -> str:
+        """Lark for a part's JSON."""
         whole = dict(node) if isinstance(node, dict) else {"allOf": [node]}
         needed: dict[str, Node] = {}
         waiting = list(_references(node))
@@ -70,7 +71,7 @@ class Schema:
                 needed[name] = self.definitions[name]
                 waiting += _references(needed[name])
         whole["$defs"] = {name.rpartition("/")[2]: target for name, target in needed.items()}
-        whole["x-guidance"] = _LOOSE_LAYOUT if loose else _LAYOUT
+        whole["x-guidance"] = _ONE_LINE if one_line else _LAYOUT
         return "%json " + json.dumps(whole)
 
     def error(self, where: str | Node, problem: str) -> OptionError:
