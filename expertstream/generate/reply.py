@@ -30,7 +30,6 @@ def reply_parser(
     *,
     prompt_end: str = "",
     schemas: Mapping[str, Any] | None = None,
-    markers: object = None,
 ) -> "ReplyParser":
     """A parser for one reply, generated with its control tokens spelled out.
 

@@ -98,6 +98,8 @@ class Figures:
         yield _counters("tokens", "Tokens computed or reused.", "kind", tokens)
         yield _counters("model_seconds", "Time in the model.", "phase", seconds)
         yield _counters("work_seconds", "The same time, by its use.", "kind", model.timings)
+        help = "Tool calls that could not be read, and came back as text."
+        yield CounterMetricFamily(_PREFIX + "unread_calls", help, total.unread_calls)
         for name, value in self._queue.items():
             yield GaugeMetricFamily(f"{_PREFIX}requests_{name}", f"Requests {name} now.", value)
         resident = system.resident_bytes()
@@ -125,6 +127,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "prompt_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,
         "answer_tokens": usage.answer_tokens,
+        "unread_calls": usage.unread_calls,
         **_phase("prompt", usage.prompt),
         **_phase("decode", usage.decode),
     }
