@@ -145,7 +145,8 @@ def _calls_and_results(
 def _calling(message: Message, habits: Habits, format: ReplyFormat) -> Message:
     message, content = dict(message), message["content"]
     calls = message.pop("tool_calls")
-    if not habits.prints_calls or (habits.null_content and content):
+    hides_calls = content and (habits.null_content or not habits.calls_beside_content)
+    if hides_calls or not habits.prints_calls:
         written = _written([ToolCall(**call["function"]) for call in calls], format)
         return message | {"content": content + written}
     if not habits.reasoning_beside_content:

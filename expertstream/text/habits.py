@@ -35,6 +35,7 @@ class Habits:
     short_ids: bool = False  # a call's id must have nine letters and digits
     names_in_ids: bool = False  # it prints a call's id in place of its tool's name
     several_calls: bool = True  # in one message
+    calls_beside_content: bool = True
     reasoning_beside_content: bool = True  # in a message with calls
     content_after_results: bool = False  # it prints such a message's content too late
     tool_role: bool = True
@@ -161,6 +162,7 @@ def _call_habits(out: Outputs) -> dict[str, Any]:
         "null_content": style[1],
         "short_ids": style[2],
         "several_calls": not printed or "zqvalue1" in out["two calls", style],
+        "calls_beside_content": not reasoned or "zqvalue0" in reasoned,
         "reasoning_beside_content": not printed or bool(reasoned),
         "tool_role": "zqresult0" in call or "zquser" not in out["plain"],
         "lone_results": "zqresult0" in out["lone result", style],

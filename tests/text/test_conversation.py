@@ -84,6 +84,10 @@ HABITS = {
         + each("{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}"),
         [U, CALL, CALL | {"content": "A"}], '[user]U[assistant]({"a": 1})[assistant]A' + WRITTEN,
     ),
+    "prints content or calls": (
+        "{# <tool_call> #}" + each("{{ m.content }}{% if not m.content %}" + CALLS + "{% endif %}"),
+        [U, CALL, CALL | {"content": "A"}], '[user]U[assistant]({"a": 1})[assistant]A' + WRITTEN,
+    ),
     "needs short ids": (
         each("{% for c in m.tool_calls %}" + refusing("c.id | length != 9") + "{% endfor %}"
              + CALLS),
