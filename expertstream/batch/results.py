@@ -12,6 +12,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,7 +22,7 @@ APPLICATION, VERSION = int.from_bytes(b"esbj"), 1
 _TABLES = f"""
     PRAGMA application_id = {APPLICATION};
     PRAGMA user_version = {VERSION};
-    CREATE TABLE job (description TEXT);
+    CREATE TABLE job (description TEXT, began TEXT);
     CREATE TABLE rows (
         arrival INTEGER PRIMARY KEY, number INTEGER UNIQUE, digest BLOB, outcome TEXT, data BLOB
     );
@@ -144,21 +145,21 @@ class Results:
                         + _START_AGAIN
                     )
                 if not self._one("SELECT max(number) >= 0 FROM rows"):
-                    self._replace(file, job, "TRUE")
+                    self._replace(file, job, datetime.now().isoformat(), "TRUE")
                     self._insert([Row(_HEADER, b"", "", header)] if header else [])
                 elif retried is not None and set(changed) <= {"input"}:
                     self._check_answered(retried)
-                    self._replace(file, job, "outcome = 'failed'")
+                    self._replace(file, job, self.began, "outcome = 'failed'")
                 elif changed:
                     raise InputError(self._changes(changed, before, job))
         self._arrange("arrival" if self.counts().total() < records else "number")
 
-    def _replace(self, file: BinaryIO, job: Mapping[str, Any], dropped: str) -> None:
+    def _replace(self, file: BinaryIO, job: Mapping[str, Any], began: str, dropped: str) -> None:
         file.truncate(0)  # first, since an empty file is a start of any rows
         with self._db:
             self._db.execute(f"DELETE FROM rows WHERE {dropped}")
             self._db.execute("DELETE FROM job")
-            self._db.execute("INSERT INTO job VALUES (?)", [json.dumps(job)])
+            self._db.execute("INSERT INTO job VALUES (?, ?)", [json.dumps(job), began])
 
     def _check_answered(self, records: Iterable[tuple[int, bytes]]) -> None:
         query = "SELECT digest FROM rows WHERE number = ? AND outcome != 'failed'"
@@ -221,6 +222,12 @@ class Results:
     def _check_untouched(self) -> None:
         if self._path.stat().st_size != self._size:
             raise InputError(f"{self._path} was changed by another program; {_START_AGAIN}")
+
+    @property
+    def began(self) -> str:
+        """The local time of the job's first run, in ISO 8601."""
+        with self._writing():
+            return self._one("SELECT began FROM job")
 
     def has(self, number: int) -> bool:
         with self._writing():

@@ -3,19 +3,20 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from expertstream.batch.records import Record, Source
 from expertstream.batch.results import Results, Row, as_flags
-from expertstream.errors import BudgetError, ExpertStreamError, InputError
+from expertstream.errors import BudgetError, CheckpointError, ExpertStreamError, InputError
 from expertstream.generate.client import Bell
 from expertstream.generate.generation import Generation
 from expertstream.model import Model
 from expertstream.serve.jobs import Choice, Job, joined
 
 BACKLOG = 2  # times as many as share a pass are handed over, so that a free place is taken at once
-MOST_HELD = 1 << 21  # characters of the records in hand
+MOST_HELD = 1 << 20  # characters of the records in hand
 _PREPARING_SECONDS = 1.0  # at a stretch, before finished rows are written
 _MOST_DELTAS = 64
 
@@ -65,6 +66,8 @@ def run(
     job |= as_flags({"encoding": work.source.encoding})
     retried = ((record.line, record.digest) for record in work.records()) if retry_failed else None
     results.begin(job, work.header, work.total, retried)
+    with suppress(CheckpointError):  # plain prompts need no chat template
+        model.chat_template.stop_clock(results.began)  # or the prompts would change at midnight
     counts = results.counts()
     tally = Tally(counts, counts.total())
     watch(tally)

@@ -4,6 +4,7 @@ import csv
 import errno
 import json
 import sqlite3
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import expertstream
 from expertstream.batch import records, results
 from expertstream.errors import ReadError
+from expertstream.text import ChatTemplate
 from tests.parrot import END
 
 TABLE = 'id,text\n1,"a long one, café"\n2,"say ""b""\nagain"\n3,c\n'
@@ -183,6 +185,23 @@ def test_someone_elses_file_is_never_written_over(batch, name, ran):
     Path(name).write_text("my thesis")
     outcome = batch(TABLE)
     assert outcome.code == 1 and name in outcome.err and Path(name).read_text() == "my thesis"
+
+
+def test_prompts_keep_the_date_on_which_the_job_began(batch, cli, parrot, monkeypatch):
+    class LongAgo(datetime):
+        now = staticmethod(lambda: datetime(2001, 2, 3))
+
+    def run(text, *flags):
+        model = parrot.load("any")
+        model.chat_template = ChatTemplate("{{ strftime_now('%F') }}", model.tokenizer)
+        Path("in.csv").write_text(text)
+        cli("batch", "any", "in.csv", "-o", "out.csv", "--template", "{text}", *flags)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "datetime", LongAgo)
+        run("text\na\n")
+    run("text\na\nb\n", "--retry-failed")
+    assert column("answer") == ["2001-02-03"] * 2
 
 
 def test_two_jobs_cannot_share_an_output(batch):
