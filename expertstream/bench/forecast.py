@@ -140,8 +140,12 @@ class _Costs:
         self.head = Counter({head.type: head.rows * head.columns})
         self.dense = Counter(source.weights.matrix_weights) - self.head
         self.routed: Counter[str] = Counter()  # for one token
-        for tower in (tower for layer in needs.layers.values() for tower in layer.towers):
-            self.routed[tower.type] += tower.rows * tower.columns * needs.top_k
+        for layer in needs.layers.values():
+            for projection in filter(None, (layer.gate, layer.up, layer.down)):
+                # The kernels for separate scales are not probed. FP8's are the most like them.
+                type = layer.towers[projection.tower].type
+                type = type if projection.scales is None else "F8_E4M3"
+                self.routed[type] += layer.width * layer.hidden * needs.top_k
         self._heads = source.settings.count_of_layer(
             "attention.head_count", source.layers[-1], least=0
         )
