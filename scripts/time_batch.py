@@ -104,9 +104,7 @@ def main() -> None:
     seconds, peak, answers = time_batch(arguments.model, arguments.memory, texts)
     each, looped = time_loop(arguments.model, arguments.memory, texts[: arguments.sample + 1])
     allowed, same = sum(answer in LABELS for answer in answers), answers[: len(looped)] == looped
-    print(
-        f"batch: {len(texts)} records in {seconds:.1f} s, {peak:,.0f} MiB; {allowed} labelled"
-    )
+    print(f"batch: {len(texts)} records in {seconds:.1f} s, {peak:,.0f} MiB; {allowed} labelled")
     print(
         f"loop: {each:.2f} s a record over {len(looped) - 1}, so {each * len(texts):.0f} s in all"
     )

@@ -74,6 +74,8 @@ class Requests:
     def _defaults(self, url: str) -> dict[str, Any]:
         names = {"template_arguments": "chat_template_kwargs", **_SPELLINGS.get(url, {})}
         options = {} if url == Embeddings.path else self._options
+        if url in _SPELLINGS and "response_format" in options:
+            raise invalid("url", f"--schema and --format do not go with {url}; set it in the body")
         return {names.get(name, name): value for name, value in options.items()}
 
     def failure(self, record: Record, error: ExpertStreamError) -> bytes:

@@ -28,7 +28,12 @@ _TABLES = f"""
     );
 """
 _HEADER = -1  # the number of a table's first row
-_FLAGS = {"enable_thinking": "--thinking", "template_arguments": "--template-argument"}
+_FLAGS = {
+    "enable_thinking": "--thinking",
+    "template_arguments": "--template-argument",
+    "choices": "--choice",
+    "response_format": "--schema or --format",
+}
 _MOST_RUBBISH = 1 << 20
 _START_AGAIN = "delete it to start again, or give another -o"
 

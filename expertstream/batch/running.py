@@ -181,7 +181,7 @@ class _Supply:
 
 
 def _computed(request: Generation) -> int:
-    return (request.progress or (0, 0))[0] + request.picked
+    return request.picked + (request.progress[0] if request.progress else 0)
 
 
 def _join_deltas(request: Generation) -> None:

@@ -75,6 +75,10 @@ def batch(
     repeat_penalty: asking.RepeatPenalty = None,
     seed: asking.Seed = None,
     stop: asking.Stop = None,
+    format: asking.Format = None,
+    schema: asking.Schema = None,
+    regex: asking.Regex = None,
+    choices: asking.Choices = None,
 ) -> None:
     """Answer every record of a data set. Run again, it resumes."""
     from expertstream.batch.records import Source
@@ -92,6 +96,7 @@ def batch(
         seed=seed,
         stop=stop,
     )
+    options |= asking.constraint_options(format, schema, regex, choices)
     chat = asking.template_options(system, reasoning_effort, thinking, template_argument)
     if raw and chat:
         raise InputError("--raw uses no chat template, so it takes no system prompt or thinking")

@@ -218,6 +218,19 @@ def test_a_long_answer_is_whole_though_it_is_compacted_on_the_way(batch, parrot,
     assert column("answer") == [text.upper() for text in column("text")]
 
 
+def test_every_answer_is_an_allowed_one_or_fails(cli, tiny_gguf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.csv").write_text("text\n" + "".join(f"{n * 37}\n" for n in range(12)))
+    labels, asked = ["yes", "no", "maybe"], ["in.csv", "--template", "{text}", "--seed", 2]
+    asked += [flag for label in labels for flag in ("--choice", label)]
+    assert cli("batch", tiny_gguf, *asked, "-o", "out.csv").code == 0
+    with expertstream.load(tiny_gguf) as model:
+        chats = ([{"role": "user", "content": text}] for text in column("text"))
+        assert column("answer") == [model.chat(c, choices=labels, seed=2).text for c in chats]
+    assert cli("batch", tiny_gguf, *asked, "-o", "cut.csv", "--max-tokens", 1).code == 3
+    assert all("not finished" in row["error"] and not row["answer"] for row in table("cut.csv"))
+
+
 def test_requests_get_the_servers_responses(cli, tiny_gguf, tmp_path):
     messages = [{"role": "user", "content": "Hi"}]
     bodies = [
