@@ -1,5 +1,6 @@
 """Keeps the scheduler supplied with records' tasks, and takes their rows as they finish."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -99,6 +100,8 @@ class _Supply:
         self._client, self._bell = model._client, Bell()
         self._running: dict[int, _Running] = {}
         self._ended_tokens = 0
+        self._held_back: tuple[int, Record] | None = None  # until others give memory back
+        self._most_running = math.inf
 
     def __iter__(self) -> Iterator[list[Row]]:
         try:
@@ -117,10 +120,14 @@ class _Supply:
         """Returns the rows of bad records, and whether it stopped with room for more."""
         places = BACKLOG * self._model._engine.parallel
         places -= sum(len(each.requests) for each in self._running.values())
+        if len(self._running) >= self._most_running:
+            return [], False
+        self._most_running = math.inf
         room = MOST_HELD - sum(each.record.size for each in self._running.values())
         refused, new, until = [], list[Generation](), time.monotonic() + _PREPARING_SECONDS
         while self._todo and places > 0 and room > 0 and time.monotonic() < until:
-            if (following := next(self._todo, None)) is None:
+            following, self._held_back = self._held_back or next(self._todo, None), None
+            if following is None:
                 self._todo = None
                 break
             number, record = following
@@ -132,8 +139,11 @@ class _Supply:
                     j.generation(self._model, self._bell.ring, bulk=True) for j in task.jobs
                 ]
             except ExpertStreamError as error:
-                refused.append(self._failure(number, record, error))
-                places -= 1
+                if isinstance(error, BudgetError) and self._running:  # as their grammars take it
+                    self._held_back, self._most_running, places = following, len(self._running), 0
+                else:
+                    refused.append(self._failure(number, record, error))
+                    places -= 1
             else:
                 self._running[number] = _Running(record, task, requests)
                 new += requests

@@ -11,7 +11,9 @@ import pytest
 
 import expertstream
 from expertstream.batch import records, results
-from expertstream.errors import ReadError
+from expertstream.batch.template import Template
+from expertstream.batch.templated import Templated
+from expertstream.errors import BudgetError, ReadError
 from expertstream.text import ChatTemplate
 from tests.parrot import END
 
@@ -210,6 +212,22 @@ def test_two_jobs_cannot_share_an_output(batch):
     other.execute("BEGIN EXCLUSIVE")
     assert "another `expertstream batch`" in batch().err
     other.close()
+
+
+def test_a_record_that_finds_no_memory_waits_for_the_others(batch, monkeypatch):
+    in_hand, fill, answered = [], Template.fill, Templated._answered
+
+    def fill_if_there_is_room(self, fields):
+        if Path("out.csv").exists():
+            if len(in_hand) == 2 or fields["text"] == "huge":
+                raise BudgetError("no memory")
+            in_hand.append(fields)
+        return fill(self, fields)
+
+    monkeypatch.setattr(Template, "fill", fill_if_there_is_room)
+    monkeypatch.setattr(Templated, "_answered", lambda *given: in_hand.pop() and answered(*given))
+    assert batch("text\na\nb\nc\nhuge\nd\ne\nf\n").code == 3
+    assert column("answer") == [*"ABC", "", *"DEF"]
 
 
 def test_a_long_answer_is_whole_though_it_is_compacted_on_the_way(batch, parrot, monkeypatch):
