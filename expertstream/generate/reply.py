@@ -303,7 +303,7 @@ class _ChannelParser(ReplyParser):
                 following = yield from scanner.space()
                 known = ("assistant", "json", "to=", *self._CHANNELS)
                 unfinished = not following and any(whole.startswith(word) for whole in known)
-                goes_on = following == "{" and word == "json" and recipients
+                goes_on = following == "{" and word == "json" and bool(recipients)
                 for mark in ("<|message|>", "<|constrain|>", "to="):
                     goes_on = goes_on or (yield from scanner.sees(mark))
                 if not (word and (goes_on or unfinished)):

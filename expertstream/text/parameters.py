@@ -80,7 +80,7 @@ class Schema:
     def child(self, key: str) -> "Schema":
         named = key if key in self.keys else None
         if named not in self._children:
-            found = []
+            found: list[Any] = []
             for part in self._parts:
                 if named is None:
                     found += _mapped(part.get("patternProperties")).values()
