@@ -163,6 +163,14 @@ def test_block_scaled_fp8(torch, tmp_path, kind):
         expertstream.load(rewrite(folder, len, quantization_config=None))
 
 
+def test_experts_stored_transposed_as_qwen3_vl_was_published(torch, tmp_path):
+    def transpose(tensors):
+        tensors |= {name: x.mT for name, x in tensors.items() if ".experts." in name}
+
+    folder, reference = (write(torch, tmp_path / name, "qwen3_vl_moe") for name in "ab")
+    assert_matches(torch, rewrite(folder, transpose), reference)
+
+
 def test_mxfp4(torch, tmp_path):
     def pack(tensors):
         for name in [name for name in tensors if name.endswith("_proj")]:

@@ -7,6 +7,7 @@ files. Weights are appended to `blobs/DIGEST.incomplete`, which gets its name on
 import hashlib
 import os
 import shutil
+import ssl
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -162,9 +163,10 @@ class _Transfer:
                 with hub_errors(self.repo):
                     raise
             return f"the server answers {error.response.status_code}"
-        except (OSError, ExpertStreamError):  # the disk's, or ours
-            raise
         except Exception as error:  # the client's transports share no base class
+            is_network = isinstance(error, ConnectionError | TimeoutError | ssl.SSLError)
+            if isinstance(error, OSError | ExpertStreamError) and not is_network:
+                raise  # the disk's, or ours
             return " ".join(str(error).split()) or type(error).__name__
         return None
 
