@@ -21,7 +21,7 @@ from expertstream.checkpoint.tensor_types import FLOAT_TYPES, row_bytes
 from expertstream.errors import UnsupportedError
 
 _BAND_BYTES = 256 << 10
-_E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 Rows = Callable[[int, int], np.ndarray]  # from the first, up to the last, in the tensor's own type
 
 

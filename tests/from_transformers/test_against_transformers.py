@@ -35,6 +35,7 @@ CASES = {
     "gpt_oss": {},
     "deepseek_v2": {"q_lora_rank": None, "rope_parameters": LATENT_YARN},
     "deepseek_v3": GROUPS | {"rope_parameters": LATENT_YARN},
+    "kimi_k25": {},
     "glm4_moe_lite": {"rope_interleave": False},
     "gemma4": GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "gemma4_text": GEMMA | {"final_logit_softcapping": 5.0},
@@ -77,7 +78,6 @@ LOOK_ALIKES = {
     "granitemoe",
     "qwen3_5_moe_text",
     "kimi_k2",
-    "kimi_k25",
     "qwen3_vl_moe_text",
     "glm5_next_text",
 }
@@ -94,7 +94,8 @@ def write(torch, folder, kind, dtype="float32", **settings):
 
     torch.manual_seed(0)
     if part := transformers.CONFIG_MAPPING[kind].sub_configs.get("text_config"):
-        settings = {"text_config": tiny_models.tiny_config(part.model_type, **settings)}
+        text = getattr(part, "model_type", "") or "deepseek_v3"  # Kimi's class does not say
+        settings = {"text_config": tiny_models.tiny_config(text, **settings)}
     config = tiny_models.tiny_config(kind, **settings)
     auto = transformers.AutoModelForImageTextToText if part else transformers.AutoModelForCausalLM
     model = auto.from_config(config)
