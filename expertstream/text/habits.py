@@ -67,7 +67,7 @@ def _tools(schema: Variables, **more: Any) -> list[Message]:
     return [{"type": "function", "function": function}]
 
 
-def _calling(style: Sequence[bool], count: int = 1, **more: Any) -> list[Message]:
+def _calling(style: Sequence[bool], count: int = 1, /, **more: Any) -> list[Message]:
     as_text, null, short = style
     calls, results = [], []
     for n in range(count):
@@ -111,8 +111,8 @@ def _probes(source: str) -> dict[Any, Variables]:
             "lone result": [_ANSWER, _calling(style)[1]],
         }.items():
             probes[name, style] = {"messages": [_USER, *rest], "tools": _tools(text)}
-    for name, arguments in thinking.probes(source).items():
-        probes[name] = {"messages": [_USER], **arguments}
+    for effort, arguments in thinking.probes(source).items():
+        probes[effort] = {"messages": [_USER], **arguments}
     return probes
 
 
@@ -162,7 +162,7 @@ def _call_habits(out: Outputs) -> dict[str, Any]:
         "null_content": style[1],
         "short_ids": style[2],
         "several_calls": not printed or "zqvalue1" in out["two calls", style],
-        "calls_beside_content": not reasoned or "zqvalue0" in reasoned,
+        "calls_beside_content": not (printed and reasoned) or "zqvalue0" in reasoned,
         "reasoning_beside_content": not printed or bool(reasoned),
         "tool_role": "zqresult0" in call or "zquser" not in out["plain"],
         "lone_results": "zqresult0" in out["lone result", style],
