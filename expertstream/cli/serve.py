@@ -22,7 +22,7 @@ def serve(
     queue: Annotated[
         int, typer.Option(min=0, max=1024, metavar="N", help="Requests that may wait.")
     ] = 16,
-    max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "512K",
+    max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "2M",
     grace: Annotated[
         int,
         typer.Option(min=0, max=86400, metavar="S", help="Seconds to finish in, after SIGTERM."),

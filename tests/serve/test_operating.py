@@ -10,8 +10,9 @@ import threading
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from expertstream.cli import main
 from expertstream.serve.exchange import Exchange
-from expertstream.serve.limits import MOST_UNSENT
+from expertstream.serve.limits import MOST_UNSENT, Limits
 from expertstream.serve.protocols import PROTOCOLS
 from expertstream.settings import resolve, variable
 from tests.faults.helpers import held_up
@@ -220,6 +221,16 @@ def test_the_command_takes_its_settings_from_variables_and_ends_on_sigterm(
 def command(*arguments):
     command = [sys.executable, "-m", "expertstream", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_commands_defaults_are_the_limits_that_plan_counts(monkeypatch):
+    given = []
+    monkeypatch.setattr(
+        "expertstream.serve.server.serve", lambda *arguments: given.extend(arguments)
+    )
+    with pytest.raises(SystemExit):
+        main(["serve", "model.gguf"])
+    assert given[3] == Limits()
 
 
 def test_the_key_is_never_shown(monkeypatch):

@@ -27,6 +27,8 @@ def refusal(served, *arguments, **headers):
         ({"response_format": {"type": "xml"}}, INVALID, "response_format"),
         ({"functions": [{"name": "f"}]}, UNSUPPORTED, "functions"),
         ({"tools": [{"type": "custom"}]}, UNSUPPORTED, "tools.0.type"),
+        ({"tools": [{"function": {"name": "f"}}]}, UNSUPPORTED, "tools.0.type"),
+        ({"tools": [{"type": "function"}]}, INVALID, "tools.0.function.name"),
         ({"tools": [TOOL | {"function": {}}]}, INVALID, "tools.0.function.name"),
         ({"tool_choice": "required"}, INVALID, "tool_choice"),
         (

@@ -89,7 +89,12 @@ def test_one_failed_choice_fails_the_request_and_ends_the_others(serve, script):
 def test_brackets_inside_text_count_for_nothing(serve, script):
     served = serve(body_bytes=1024)
     assert served.call("/v1/completions", {"prompt": '\\"[{,' * 40})[0] == 200
-    assert served.call("/v1/completions", {"prompt": "x", "a": [""] * 60})[0] == 413
+    assert served.call("/v1/completions", {"prompt": "x", "a": [""] * 200})[0] == 413
+
+
+def test_a_lowered_limit_takes_a_body_that_is_full_of_values(serve, script):
+    body = {"prompt": "x", "metadata": {"ids": [1] * 300}}
+    assert serve(body_bytes=1024).call("/v1/completions", body)[0] == 200
 
 
 def test_large_bodies_take_turns_and_give_their_room_back(served, script):

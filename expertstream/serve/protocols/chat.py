@@ -58,8 +58,9 @@ class Function(Part):
 
 
 class Tool(Part):
-    type: Annotated[Any, only("function")]
-    function: Function
+    # Absent ones are checked too, so that the error's `param` and code say what is wanted.
+    type: Annotated[Any, only("function"), Field(validate_default=True)] = None
+    function: Annotated[Function, Field(default_factory=dict, validate_default=True)]
 
 
 class ChatBody(ChoicesBody, ConversationBody):
