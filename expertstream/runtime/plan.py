@@ -217,7 +217,7 @@ def _noted(plan: Plan, needs: Needs, settings: Settings) -> Plan:
     elif not settings.context and plan.context < min(trained, USUAL_CONTEXT):
         notices.append(
             f"context lowered to {plan.context} tokens to suit the budget; "
-            f"{variable('context')} sets it"
+            f"--context ({variable('context')}) sets it, and a longer one may need more --memory"
         )
     return replace(plan, notices=tuple(notices))
 
@@ -272,12 +272,15 @@ def _too_small(plan: Plan, needs: Needs, settings: Settings, machine: Machine) -
     )
     mapped = mapped_bytes(least, needs, settings)
     one_step = arena_bytes(least) + mapped
-    if settings.slots and others + one_step <= plan.budget:
-        holds = (plan.budget - others - mapped) // footprint(least.slot_bytes)
+    asked = replace(settings, context=plan.context or None, stream=True)
+    enough = least_budget(needs, asked, machine) >> 20
+    room = plan.budget - others - BUDGET_STEP  # the next process may be a little larger
+    if settings.slots and one_step <= room:
+        holds = (room - mapped) // footprint(least.slot_bytes)
         return BudgetError(
             f"{settings.slots} slots need {format_size(total)} in all, but the budget "
             f"is {format_size(plan.budget)}. Set {variable('slots')} to {holds} or to nothing, or "
-            f"raise {variable('memory')}."
+            f"raise {variable('memory')}. As flags: --slots {holds}, or --memory {enough}M"
         )
     parts = {
         "the process": plan.process_bytes,
@@ -286,8 +289,6 @@ def _too_small(plan: Plan, needs: Needs, settings: Settings, machine: Machine) -
         "scratch": plan.scratch_bytes,
         "the slots" if settings.slots else "one step's experts": total - others,
     }
-    asked = replace(settings, context=plan.context or None, stream=True)
-    enough = least_budget(needs, asked, machine) >> 20
     listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items() if size)
     context = f" with {variable('context')}={plan.context}" if plan.context else ""
     flags = f"--memory {enough}M" + (f" --context {plan.context}" if plan.context else "")
