@@ -10,6 +10,7 @@ from expertstream.errors import HostError
 
 T = TypeVar("T")
 PREFIX = "expertstream-"
+_BESIDE_COMPUTE = 5  # the most that a model needs: passes, watchdog, a reader, warming and saving
 
 
 def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -17,9 +18,11 @@ def start_thread(name: str, target: Callable[..., object], *arguments: object) -
     try:
         thread.start()
     except RuntimeError:
+        running = [each.name for each in threading.enumerate()]
+        spare = sum(each.startswith(f"{PREFIX}compute") for each in running) >= _BESIDE_COMPUTE
         raise HostError(
-            f"the system refused another thread, with {threading.active_count()} running. Raise "
-            "its limit (`ulimit -u`, or a container's --pids-limit), or give fewer --threads."
+            f"the system refused another thread, with {len(running)} running. Raise its limit "
+            f"(`ulimit -u`, or a container's --pids-limit){', or give --threads 1' * spare}."
         ) from None
     return thread
 

@@ -30,10 +30,6 @@ def open_prefixes(
     return DiskPrefixes(folder, root_keys(checkpoint, isa, settings.cache_dir), layout)
 
 
-def root_key(checkpoint: Checkpoint, isa: str) -> tuple[str, str]:
-    return root_keys(checkpoint, isa, None)
-
-
 class DiskPrefixes:
     def __init__(self, folder: Folder, roots: Sequence[str], layout: CacheLayout) -> None:
         """Prefixes are read from under each of the `roots`, and written under the first."""

@@ -125,7 +125,7 @@ def test_the_nth_descriptor_is_refused(small_gguf, tmp_path):
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     outcomes = result.stdout.splitlines()
     assert outcomes[-1] == "ran"
-    assert all(line == "ran" or os.strerror(errno.EMFILE) in line for line in outcomes), outcomes
+    assert all(line == "ran" or "many open files" in line for line in outcomes), outcomes
 
 
 @pytest.mark.parametrize("name", ["profile", "trace", "prefix_dir"])
