@@ -80,3 +80,8 @@ RESPONSES = [
         "stream": True,
     },
 ]
+TOKENIZER = [
+    {"prompt": "é a", "add_special_tokens": False, "return_token_strs": True},
+    {key: CHAT[1][key] for key in ("messages", "tools")} | {"chat_template_kwargs": {"a": 1}},
+    {"tokens": [1, 200, 257]},
+]

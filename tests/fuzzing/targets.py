@@ -20,12 +20,15 @@ from expertstream.checkpoint import find_towers, open_checkpoint, open_headers
 from expertstream.checkpoint.hub.choosing import choose
 from expertstream.checkpoint.names import HubName, OllamaName, parse_name
 from expertstream.checkpoint.ollama import read_manifest
+from expertstream.cli import transcript
 from expertstream.errors import ExpertStreamError
 from expertstream.routing import profile
 from expertstream.routing.analysis import describe, doubts
 from expertstream.routing.reading import parse_trace
 from expertstream.routing.replay import Replayer
 from expertstream.routing.simulation import in_experts, sweep
+from expertstream.routing.workload import read_prompts
+from expertstream.serve import tokens
 from expertstream.serve.bodies import check_values
 from expertstream.serve.failures import as_api_error
 from expertstream.serve.limits import Limits
@@ -228,6 +231,22 @@ def token_files(folder):
 
 
 @target
+def prompt_files(folder):
+    """Those of `trace`, and conversations that `chat` saved."""
+
+    def check(data):
+        (path := folder / "prompts.jsonl").write_bytes(data)
+        with contextlib.suppress(ExpertStreamError):
+            loaded = transcript.load(path)
+            transcript.save(folder / "again", *loaded, replace=True)
+            assert len(transcript.load(folder / "again")[1]) == len(loaded[1])
+        assert all(read_prompts(path))
+
+    said = [{"role": role, "content": "é"} for role in ("system", "user", "assistant")]
+    return [json.dumps({"messages": said}).encode(), b'"a"\r\n{"prompt": "b"}\n'], check
+
+
+@target
 def model_names(folder):
     """A name becomes a path in a cache, and is printed for people to give back to us."""
 
@@ -273,12 +292,17 @@ TEMPLATE = (
 )
 
 
-def _route(folder, *routes):
-    """The first byte picks the route. A refusal must be the client's error, not the server's."""
+def _chat_model(folder):
     model = expertstream.load(
         tiny.write_gguf(folder / GGUF, "qwen3moe", *tiny.qwen3moe(layers=1, experts=4)), threads=1
     )
     model.chat_template = ChatTemplate(TEMPLATE, model.tokenizer)
+    return model
+
+
+def _route(folder, *routes):
+    """The first byte picks the route. A refusal must be the client's error, not the server's."""
+    model = _chat_model(folder)
 
     def check(data):
         kind = PROTOCOLS[routes[sum(data[:1]) % len(routes)][0]]
@@ -321,3 +345,13 @@ def messages_bodies(folder):
 @target
 def responses_bodies(folder):
     return _route(folder, ("/v1/responses", bodies.RESPONSES))
+
+
+@target
+def tokenizer_bodies(folder):
+    def check(data):
+        body = read_json(data)
+        JsonResponse((tokens.detokenize if "tokens" in body else tokens.tokenize)(model, body))
+
+    model = _chat_model(folder)
+    return [json.dumps(body).encode() for body in bodies.TOKENIZER], check
