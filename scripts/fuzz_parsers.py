@@ -9,7 +9,6 @@ anything else, takes 10 s or takes 1 GiB is saved among the finds, where the tes
 import argparse
 import contextlib
 import gc
-import inspect
 import json
 import random
 import re
@@ -37,15 +36,16 @@ ODD_VALUES = [
 ]
 
 
-def instrument():
-    """All our functions, but those that Numba compiles: it cannot read instrumented bytecode."""
+def instrument(used):
+    """Our functions in these files, but not those for Numba: it cannot read the new bytecode."""
     objects = gc.get_objects()
     compiled = {each.function for each in objects if type(each) in (Kernel, Helper)}
     for each in objects:
         if type(each) is type(instrument) and each not in compiled:
-            name = getattr(inspect.getmodule(each.__code__), "__name__", "")
+            name = each.__globals__.get("__name__", "")
             ours = re.match(r"expertstream(?!\.(compute|kernels))(\.|_native.objects)", name)
-            if ours and "<locals>" not in each.__code__.co_qualname:  # those go with their parent
+            code = each.__code__  # a local function is done with its parent
+            if ours and code.co_filename in used and "<" not in code.co_qualname:
                 atheris.instrument_func(each)
 
 
@@ -121,7 +121,12 @@ def main():
         for number, seed in enumerate(seeds):
             check(seed)  # also imports and compiles what it needs
             Path(corpus, str(number)).write_bytes(seed)
-        instrument()
+        used = set()  # instrumenting the whole package would take longer than a short run
+        sys.setprofile(lambda frame, *_: used.add(frame.f_code.co_filename))
+        for seed in seeds:
+            check(seed)
+        sys.setprofile(None)
+        instrument(used)
         options = f"-max_total_time={arguments.seconds} -timeout=10 -rss_limit_mb=1024"
         options += " -print_final_stats=1 -verbosity=0"
         command = [sys.argv[0], corpus, *options.split(), f"-artifact_prefix={finds}/"]

@@ -54,7 +54,11 @@ def impatient_protocol(seconds: float) -> type[H11Protocol]:
     class Impatient(H11Protocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
-            self._timer = self.loop.call_later(seconds, lambda: self.cycle or transport.close())
+            self._timer = self.loop.call_later(seconds, self._close_if_silent)
+
+        def _close_if_silent(self) -> None:
+            if not self.cycle:
+                self.transport.close()
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._timer.cancel()

@@ -91,7 +91,7 @@ def test_the_nth_thread_is_refused(small_gguf, clean, tmp_path, monkeypatch):
         start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", limited)
-    for most in range(9):  # noqa: B007
+    for most in (*range(8), 11):  # noqa: B007
         try:
             with expertstream.load(small_gguf, **knobs) as model:
                 logits = converse(model)

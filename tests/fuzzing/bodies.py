@@ -5,6 +5,19 @@ SCHEMA = {
     "properties": {"a": {"type": "integer"}, "b": {"type": "array", "items": {"enum": ["x", 1]}}},
     "required": ["a"],
 }
+SCHEMAS = [
+    SCHEMA,
+    {
+        "type": "object",
+        "properties": {
+            "a": {"$ref": "#/$defs/n"},
+            "b": {"anyOf": [{"const": 1}, {"type": ["string", "null"], "pattern": "^a+$"}]},
+            "c": {"type": "array", "prefixItems": [{"format": "date"}], "maxItems": 2},
+        },
+        "$defs": {"n": {"allOf": [{"type": "number", "minimum": 0, "multipleOf": 2}]}},
+        "additionalProperties": False,
+    },
+]
 SAMPLING = {"model": "m", "temperature": 0.5, "top_p": 0.9, "top_k": 5, "stream": False}
 OPENAI = SAMPLING | {"seed": 1, "stop": ["x"], "logit_bias": {"5": 1}, "n": 2, "max_tokens": 9}
 OPENAI |= {"presence_penalty": 0.1, "min_p": 0.1, "stream_options": {"include_usage": True}}

@@ -22,6 +22,8 @@ from expertstream.checkpoint.names import HubName, OllamaName, parse_name
 from expertstream.checkpoint.ollama import read_manifest
 from expertstream.cli import transcript
 from expertstream.errors import ExpertStreamError
+from expertstream.inspection import inspect
+from expertstream.models.from_transformers import model_types
 from expertstream.routing import profile
 from expertstream.routing.analysis import describe, doubts
 from expertstream.routing.reading import parse_trace
@@ -116,7 +118,21 @@ def safetensors_header(folder):
 
 @target
 def config(folder):
-    return _model_file(folder, CONFIG)
+    """`inspect` also translates it, as each model type would be to run natively."""
+    seeds, opens = _model_file(folder, CONFIG)
+
+    def check(data):
+        opens(data)
+        inspect(folder / INDEX)
+
+    sizes = "num_attention_heads num_key_value_heads head_dim intermediate_size vocab_size"
+    sizes += " moe_intermediate_size max_position_embeddings sliding_window kv_lora_rank"
+    sizes += " q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim routed_scaling_factor"
+    usual = json.loads(seeds[0]) | dict.fromkeys(sizes.split(), 2)
+    usual |= {"rms_norm_eps": 1e-6, "layer_types": ["full_attention"], "first_k_dense_replace": 0}
+    usual |= {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}
+    del usual["text_config"]
+    return seeds + [json.dumps(usual | {"model_type": t}).encode() for t in model_types()], check
 
 
 @target
@@ -329,6 +345,23 @@ def _route(folder, *routes):
 @target
 def chat_bodies(folder):
     return _route(folder, ("/v1/chat/completions", bodies.CHAT))
+
+
+@target
+def schemas(folder):
+    """As a tool's parameters and as a response format, both of which become grammars."""
+    _, post = _route(folder, ("/v1/chat/completions", []))
+
+    def check(data):
+        given = read_json(data)
+        function = {"name": "f", "parameters": given.get("schema"), "strict": given.get("strict")}
+        tool = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+        shape = {"response_format": {"type": "json_schema", "json_schema": {"name": "n", **given}}}
+        body = {"messages": [{"role": "user", "content": "u"}]}
+        post(b" " + json.dumps(body | (tool if "strict" in given else shape)).encode())
+
+    both = ({}, {"strict": True})
+    return [json.dumps({"schema": s} | b).encode() for s in bodies.SCHEMAS for b in both], check
 
 
 @target

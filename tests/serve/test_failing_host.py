@@ -65,7 +65,7 @@ def test_the_budgets_that_plan_and_a_refusal_name_both_serve(serve_process):
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     flags = ["--memory", str(plan["smallest_budget_bytes"])]
     served, long = serve_process(GRANITE, *flags), {**ASK, "prompt": [7] * 3000, "max_tokens": 1}
-    assert served.call("/v1/completions", ASK)[0] == 200
+    assert served.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})[0] == 200
     status, refusal = served.call("/v1/completions", long)
     assert status == 400
     flags += re.search(r"--context \d+ --memory \w+", refusal["error"]["message"])[0].split()
