@@ -6,6 +6,7 @@ from queue import Empty, SimpleQueue
 
 from expertstream.errors import InputError
 from expertstream.generate.admission import Admission
+from expertstream.generate.gate import Gate
 from expertstream.generate.request import Request, Tie
 from expertstream.generate.turn import QUICK_ROWS, Turn
 from expertstream.generate.width import Width
@@ -26,7 +27,7 @@ class Scheduler:
     def __init__(self, backend: Backend) -> None:
         self.inbox: SimpleQueue[Message] = SimpleQueue()  # all that other threads may touch
         self._backend, self._admission, self._width = backend, Admission(backend), Width()
-        self._requests = self._admission.requests
+        self._requests, self._gate = self._admission.requests, Gate(backend)
         self.beats = 0  # shows the watchdog that this thread is not stuck
         self.trouble: str | None = None  # why no request can be answered, as last seen
         self._errands: list[Callable[[], object]] = []
@@ -72,6 +73,7 @@ class Scheduler:
         chosen = decoding + sorted(prompts, key=lambda request: request.left > QUICK_ROWS)
         if suspects := [request for request in ready if request.alone and not self._long]:
             chosen = suspects[:1]
+        self._gate.propose(ready)
         return self._take_turns(chosen, self._backend.most_rows() if prompts else None)
 
     def _take_turns(self, chosen: list[Request], most_rows: int | None) -> Turn | None:
@@ -101,10 +103,11 @@ class Scheduler:
 
     def _finish(self, turn: Turn) -> None:
         failed = turn.finish()
-        if not turn.prompt:
+        if not (turn.prompt or turn.drafts):
             self._width.record(len(turn.members), turn.spent.seconds, turn.spent.disk_wait)
         try:
             self._backend.tidy()  # first, so that whoever wakes finds the slots as they will stay
+            self._gate.record(turn)
         finally:
             for request in turn.members:
                 request.served_at, request.alone, request.restarted = time.monotonic(), False, False
