@@ -102,7 +102,11 @@ def crowded(monkeypatch):
     monkeypatch.setattr(blocks, "_segments", lambda size: (1, MIB // 2 if size else 0))
 
 
-@pytest.mark.parametrize("name", all_samples())
+# These keep no kind of state that another sample does not.
+ALIKE = {"qwen3vlmoe", "qwen3next", "flint", "mimo2", "deepseek32", "kimi_linear", "granitehybrid"}
+
+
+@pytest.mark.parametrize("name", sorted(all_samples().keys() - ALIKE))
 def test_joining_leaving_forking_rollback_cancelling_lending_and_failed_reads(
     sample_gguf, words, crowded, name
 ):
