@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from expertstream.errors import CheckpointError
 from expertstream.text.end_tokens import end_spellings
 from expertstream.text.markers import Marker, Markers
-from expertstream.text.tokenizer import Tokenizer
+from expertstream.text.tokenizer import SURROGATE, Tokenizer
 from expertstream.text.vocabularies import SPACE, LibraryVocabulary
 
 if TYPE_CHECKING:
@@ -73,7 +73,11 @@ def named_tokens(folder: Path) -> dict[str, str]:
         for role, value in config.items()
         if role.endswith("_token")
     }
-    return {role: spelling for role, spelling in spellings.items() if isinstance(spelling, str)}
+    return {
+        role: spelling
+        for role, spelling in spellings.items()
+        if isinstance(spelling, str) and not SURROGATE.search(spelling)
+    }
 
 
 def read_text(path: Path) -> str | None:
