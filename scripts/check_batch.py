@@ -3,6 +3,7 @@
     python scripts/check_batch.py kills  # killed five times, it writes what an unbroken run does
     python scripts/check_batch.py disk   # and so it does after its files could grow no more
     python scripts/check_batch.py scale  # 10 times the records: the same memory, 10 times as long
+    python scripts/check_batch.py chats  # the same through a chat template, which takes minutes
 
 The exit status is 1 if a check fails.
 """
@@ -16,6 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -29,10 +32,10 @@ class Job:
     def __init__(self, folder: Path, name: str, records: int, *flags: str) -> None:
         self.output, source = folder / f"{name}.csv", folder / f"{records}.in.csv"
         with source.open("w", newline="", encoding="utf-8") as file:
-            rows = ([n, f'{n * 7919 % 100003}, "é"'] for n in range(records))
-            csv.writer(file).writerows([["id", "text"], *rows])
+            rows = ([n, f'{n * 7919 % 100003},"'] for n in range(records))
+            csv.writer(file).writerows(chain([["id", "text"]], rows))
         files = [str(folder / "model.gguf"), str(source), "-o", str(self.output)]
-        asking = ["--template", "Say {text}", "--seed", "1", "--threads", "1", "--quiet", *flags]
+        asking = ["--template", "{text}", "--seed", "1", "--threads", "1", "--quiet", *flags]
         self.command = [sys.executable, "-m", "expertstream", "batch", *files, *asking]
 
     def run(self) -> tuple[float, float, float]:
@@ -96,10 +99,10 @@ def disk(folder: Path) -> bool:
     return job.written == whole
 
 
-def scale(folder: Path) -> bool:
+def scale(folder: Path, flags: Sequence[str] = ("--raw", "--max-tokens", "1")) -> bool:
     figures = []
     for records in (1, 1, 10_000, 100_000):  # the first may compile, and the second only starts
-        job = Job(folder, f"run{len(figures)}", records, "--max-tokens", "2")
+        job = Job(folder, f"run{len(figures)}", records, *flags)
         figures.append(job.run())
         print(
             "{:,} records: {:.1f} s, {:.1f} s of processor, {:.1f} MiB".format(
@@ -113,8 +116,12 @@ def scale(folder: Path) -> bool:
     return TIME_RATIOS[0] <= ratio <= TIME_RATIOS[1] and growth <= MEMORY_SLACK
 
 
+def chats(folder: Path) -> bool:
+    return scale(folder, ("--max-tokens", "2"))
+
+
 def main() -> None:
-    checks = {check.__name__: check for check in (kills, disk, scale)}
+    checks = {check.__name__: check for check in (kills, disk, scale, chats)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
