@@ -53,7 +53,7 @@ def test_an_unknown_architecture_is_named_but_its_experts_open(tmp_path):
     path = tiny.write_gguf(tmp_path / "new.gguf", "novel", *tiny.qwen3moe(layers=1))
     with pytest.raises(ExpertStreamError, match=r"architecture 'novel'.*qwen3moe"):
         expertstream.load(path)
-    with expertstream.open_experts(path) as experts:
+    with expertstream.open_experts(path, activation="swiglu") as experts:
         assert experts.layers == (0,)
 
 
