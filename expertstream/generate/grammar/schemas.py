@@ -23,9 +23,10 @@ _SEARCH_SECONDS = 0.5
 _HOLD_ONE = ("items", "additionalItems", "additionalProperties")
 _HOLD_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _HOLD_MAPS = ("properties", "patternProperties")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _PLAIN = (
     *("type", "enum", "const", "required", "pattern", "multipleOf"),
-    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+    *_COUNTS,
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 )
 # What a grammar cannot enforce, with the values that ask for nothing.
@@ -118,6 +119,10 @@ class Schema:
             elif key in _HOLD_LISTS or key in _HOLD_MAPS:
                 kind = "an object" if key in _HOLD_MAPS else "a list"
                 raise self.error(path, f"{key} must be {kind}")
+            elif key == "required" and isinstance(value, bool):
+                continue  # an early draft's, which validators now ignore
+            elif wanted := _misfit(key, value):
+                raise self.error(path, f"{key} must be {wanted}")
             elif key == "$ref":
                 node[key] = self._reference(value, path)
             elif key in _PLAIN or (key == "format" and str(value) in FORMATS):
@@ -180,6 +185,21 @@ class Schema:
 
 class _Reference(str):
     """A `$ref` that we wrote, as against the same key inside a `const` or as a property's name."""
+
+
+def _misfit(key: str, value: Any) -> str | None:
+    """What a keyword should have been. llguidance checks only those that it has a use for."""
+    is_names = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    if key == "required" and not is_names:
+        return "a list of names"
+    if key == "type" and not (is_names or isinstance(value, str)):
+        return "a name or a list of names"
+    if key == "enum" and not isinstance(value, list):
+        return "a list"
+    if key == "pattern" and not isinstance(value, str):
+        return "text"
+    is_count = type(value) in (int, float) and value >= 0 and value % 1 == 0
+    return "a whole number, 0 or more" if key in _COUNTS and not is_count else None
 
 
 def _references(value: Any) -> Iterator[str]:

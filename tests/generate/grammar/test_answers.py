@@ -134,6 +134,8 @@ def inside(part):
         (inside({"multipleOf": 999_983}), "at #/properties/a: multipleOf may be"),
         (inside({"required": "a"}), "at #/properties/a: .*required"),
         (inside({"properties": dict.fromkeys(range(1001), True)}), "may have 1,000 properties"),
+        (inside({"type": "array", "required": [["x"]]}), "required must be a list of names"),
+        (inside({"type": "null", "maxLength": "9"}), "maxLength must be a whole number"),
         (inside("string"), "at #/properties/a: a schema must be a JSON object"),
         (inside({"const": float("nan")}), "plain JSON"),
         (
