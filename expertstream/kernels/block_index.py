@@ -43,7 +43,7 @@ class Picks(NamedTuple):
 class _Search(NamedTuple):
     heaps: I64x3  # [token and group, part of the context, pick]
     scores: F32x3  # each worker's own
-    index: I32x1
+    numbers: I32x1  # 0, 1, 2 and so on, one for each head
     matmul: int
 
 
@@ -131,7 +131,7 @@ def _score_blocks(
         count = min(stop - block, (PAGE - 1 - position % PAGE) // step + 1)
         page = cached_at(keys, token, 0, position - position % PAGE)
         first = page + position % PAGE * spacing // step * keys.width * 2
-        inputs = (at(q[token]), size * 4, at(search.index), heads)
+        inputs = (at(q[token]), size * 4, at(search.numbers), heads)
         call_native(search.matmul, (first, stride, count, size, *inputs, at(scores), PAGE * 4))
         for i in range(count):
             totals[i] = 0
@@ -157,7 +157,7 @@ def _score_by_best_key(
         while position < end:
             count = min(end - position, PAGE - position % PAGE)
             matrix = (cached_at(keys, token, 0, position), keys.width * 2, count, size)
-            inputs = (at(q[token]), size * 4, at(search.index), heads)
+            inputs = (at(q[token]), size * 4, at(search.numbers), heads)
             call_native(search.matmul, (*matrix, *inputs, at(scores), PAGE * 4))
             for head in range(heads):
                 row, best = scores[head], scores[heads + head, 0]

@@ -21,13 +21,13 @@ _NO_SINKS = np.zeros(0, np.float32)
 
 
 class _Softmax(NamedTuple):
-    """A task takes one token's heads, as many as `index` is long."""
+    """A task takes one token's heads, as many as `numbers` is long."""
 
     q: F32x3
     scale: float
     sinks: F32x1
     out: F32x3
-    index: I32x1
+    numbers: I32x1  # 0, 1, 2 and so on, one for each head
     routines: SharedRoutines
     # Each worker's own:
     queries: F32x3
@@ -40,9 +40,9 @@ class _Softmax(NamedTuple):
 @inline
 def _begin(s: _Softmax, task: int, worker: int) -> tuple[int, int]:
     """Returns the task's token and first head."""
-    token, lot = divmod(task, s.q.shape[1] // len(s.index))
-    for n in range(len(s.index)):
-        head = lot * len(s.index) + n
+    token, lot = divmod(task, s.q.shape[1] // len(s.numbers))
+    for n in range(len(s.numbers)):
+        head = lot * len(s.numbers) + n
         source, query, total = s.q[token, head], s.queries[worker, n], s.sums[worker, n]
         for i in range(len(query)):
             query[i] = source[i] * np.float32(s.scale)
@@ -50,15 +50,15 @@ def _begin(s: _Softmax, task: int, worker: int) -> tuple[int, int]:
             total[i] = 0
         s.states[worker, n, 0] = s.sinks[head] if len(s.sinks) else -1e30
         s.states[worker, n, 1] = 1 if len(s.sinks) else 0
-    return token, lot * len(s.index)
+    return token, lot * len(s.numbers)
 
 
 @inline
 def _absorb(s: _Softmax, worker: int, k: int, v: int, stride: int, filled: int) -> None:
     """At most a page of keys and values, by address."""
-    count, size, width = len(s.index), s.q.shape[2], s.sums.shape[2]
+    count, size, width = len(s.numbers), s.q.shape[2], s.sums.shape[2]
     scores, states, sums = s.scores[worker], s.states[worker], s.sums[worker]
-    inputs = (at(s.queries[worker]), size * 4, at(s.index), count)
+    inputs = (at(s.queries[worker]), size * 4, at(s.numbers), count)
     call_native(s.routines.score_page, (k, stride, filled, size, *inputs, at(scores), PAGE * 4, v))
     for n in range(count):
         running = (at(states[n]), at(sums[n]), width)
@@ -68,7 +68,7 @@ def _absorb(s: _Softmax, worker: int, k: int, v: int, stride: int, filled: int) 
 
 @inline
 def _end(s: _Softmax, worker: int, token: int, first_head: int) -> None:
-    for n in range(len(s.index)):
+    for n in range(len(s.numbers)):
         target, total = s.out[token, first_head + n], s.sums[worker, n]
         inverse = np.float32(1) / s.states[worker, n, 1]
         for i in range(len(target)):
@@ -172,7 +172,7 @@ def attend_to_blocks(
     assert keys[3:] == values[3:] and picks.groups in (1, keys.heads)
     s = _softmax(tape, q, heads, keys, value_size, scale, _NO_SINKS)
     call = _attend_to_blocks.bind(s, keys, values, values is keys, picks)
-    tape.add_rows(call, len(q), times=heads // len(s.index))
+    tape.add_rows(call, len(q), times=heads // len(s.numbers))
     return s.out.reshape(len(q), -1)
 
 
@@ -193,5 +193,5 @@ def attend_to_pooled(
     assert window.heads == pooled.heads == 1 and window.width == pooled.width
     s = _softmax(tape, q, heads, window, q.shape[1] // heads, scale, sinks)
     call = _attend_to_pooled.bind(s, window, pooled, picks)
-    tape.add_rows(call, len(q), times=heads // len(s.index))
+    tape.add_rows(call, len(q), times=heads // len(s.numbers))
     return s.out.reshape(len(q), -1)

@@ -16,7 +16,7 @@ CONNECTIONS = {
 def connection(model, name, gates=STREAMS * (2 + STREAMS), scales=3):
     model.matrix(f"{name}_fn", gates, STREAMS * model.width)
     model.normal(f"{name}_base.weight", gates)
-    model.norm(f"{name}_scale", scales)
+    model.normal(f"{name}_scale.weight", scales, mean=0.5, spread=0.1)
 
 
 def _compressor(model, name, size, step):
