@@ -93,7 +93,8 @@ def simulate(
         )
         speeds = None
 
-    capacities = outlook.with_budgets(capacities or simulation.default_capacities(trace))
+    if not (json and capacities):  # a program gets just the capacities that it names
+        capacities = outlook.with_budgets(capacities or simulation.default_capacities(trace))
     tokens = trace.tokens("decode") or trace.tokens()
     options = PolicyOptions.of(settings)
     results = list(simulation.sweep(replayed, capacities, names, options, prior, tokens))

@@ -56,6 +56,11 @@ def test_the_lines_to_paste_give_the_slots_that_were_promised(cli, tiny_gguf, tm
     assert len(pasted) == 2 and bench(**pasted)["store"]["slots"] >= 30 * 3
 
 
+def test_a_budget_adds_no_object_to_the_capacities_that_a_program_names(cli, trace):
+    flags = "--capacity", 10, "--policy", "lru", "--memory", "1G", "--json"
+    assert [row["capacity"] for row in json.loads(cli("simulate", trace, *flags).out)] == [10]
+
+
 def test_a_diagnostic_is_labelled_and_gives_no_advice(cli, trace):
     outcome = cli("simulate", trace, "--diagnostic", "shuffle", "--capacity", "recorded")
     assert "Diagnostic" in outcome.err and "export" not in outcome.out
