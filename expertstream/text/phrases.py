@@ -11,7 +11,7 @@ _NAMESPACE = "functions."
 # What may be left out: a quote, the namespace, a call's number, and an attribute with a blank.
 _OPTIONAL = r'"|functions\.|:\{index\}|(?<= )\w+="\{\w+\}"'
 _WORDS = re.compile(rf"({_OPTIONAL}|\{{index\}}|\{{type\}})|\s+|(?<=>)(?=<)|(?<=\])(?=<[/|])")
-_BLANK = re.compile(r"[\w.:-]*")
+_BLANK = re.compile(r"[\w.:-]*", re.ASCII)
 _LONGEST_BLANK = 64
 
 Word = str | tuple["Word", ...]  # a tuple is a group that may be missing

@@ -74,7 +74,9 @@ class TaggedArguments:
             yield from scanner.take(quote)
             for after_key in self._after_key if name and name[0] != "/" else ():
                 if (yield from after_key.take(scanner, said)):
-                    is_string = said[0] == self._tags.type_words.get("string") if said else None
+                    words = self._tags.type_words
+                    known = said and said[0] in words.values()
+                    is_string = said[0] == words["string"] if known else None
                     return _Key(name, is_string, start, scanner.at)
         scanner.at = start
         return None
@@ -157,10 +159,11 @@ class TaggedArguments:
         needles = Needles(tag.first for tag in tags)
         inner_keys: list[_Key] = []
         fallback = None  # an end that closed the call, but had other text after it
+        has_tags = False  # then it cannot be told where a forgotten closing tag belonged
         while found := (yield from scanner.seek(needles)):
             at = scanner.at
             if (yield from self._after_value.take(scanner)):
-                after = scanner.at
+                after, has_tags = scanner.at, True
                 if (yield from self._key_follows()) or (yield from self._ends_call(closed=True)):
                     scanner.at = after
                     return at, inner_keys
@@ -174,7 +177,10 @@ class TaggedArguments:
                 if fallback:
                     break
                 yield from self._quoted_call()
+                has_tags |= scanner.at > at
             elif not fallback and (yield from self._ends_call(closed=False)):
+                if has_tags:
+                    raise Unreadable
                 scanner.at = at
                 return at, inner_keys
             scanner.at = max(scanner.at, at + len(found))

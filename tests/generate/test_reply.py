@@ -223,6 +223,8 @@ def test_a_value_may_spell_the_formats_tags(name):
         ("qwen-tags", "<tool_call>\n<function=f>\n"),
         ("qwen-tags", QWEN.replace("=n>", "=s>").replace("7", "8", 1)),
         ("qwen-tags", QWEN.replace("<parameter=s>", "s:")),
+        ("qwen-tags", QWEN.replace("</function>", "and so</function>")),
+        ("deepseek-tags", WRITTEN["deepseek-tags"].replace('"true"', '"丁true"')),
         ("gemma", '<|tool_call>call:f{s:<|"|>a}<tool_call|>'),
         ("gemma", "<|tool_call>call:f{s:a, b}<tool_call|>"),
         ("lfm2", "<|tool_call_start|>[f('7')]<|tool_call_end|>"),
@@ -380,6 +382,14 @@ def test_bare_text_is_typed_by_the_whole_schema(schema, text, value):
         tools = offer(f=root | {"$defs": DEFINED})
         (call,), _ = read("qwen-tags", [written("qwen-tags", a=text)], tools)
         assert json.dumps(call.arguments) == json.dumps({"a": value})
+
+
+def test_a_type_that_the_format_does_not_have_is_left_to_the_schema():
+    tools = offer(f={"properties": {"s": {"type": ["string", "integer"]}}})
+    call = written("deepseek-tags", s="7")
+    for word, value in (("true", "7"), ("false", 7), ("tre", "7")):
+        text = call.replace("true", word)
+        assert parse("deepseek-tags", text, tools=tools) == [ToolCall("f", {"s": value})]
 
 
 def test_a_blank_optional_argument_is_left_out():
