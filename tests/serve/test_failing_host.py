@@ -23,7 +23,9 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="sets another process
 @linux
 def test_descriptors_run_out_and_then_the_log_closes(serve_process, tiny_gguf, tmp_path):
     model = shutil.copy(tiny_gguf, tmp_path)
-    served = serve_process(model, "--slots", "40", "--stats-every", "1", "--threads", "1")
+    served = serve_process(
+        model, *["--port", "0", "--slots", "40", "--stats-every", "1", "--threads", "1"]
+    )
     process, log = psutil.Process(served.process.pid), served.process.stderr
     expected = served.call("/v1/completions", ASK)[1]["choices"]
     process.rlimit(resource.RLIMIT_NOFILE, (process.num_fds() + 30,) * 2)
@@ -63,7 +65,7 @@ def test_a_client_that_sends_nothing_loses_its_connection(serve):
 def test_the_budgets_that_plan_and_a_refusal_name_both_serve(serve_process):
     command = [sys.executable, "-m", "expertstream", "plan", GRANITE, "--json"]
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    flags = ["--memory", str(plan["smallest_budget_bytes"])]
+    flags = ["--port", "0", "--memory", str(plan["smallest_budget_bytes"])]
     served, long = serve_process(GRANITE, *flags), {**ASK, "prompt": [7] * 3000, "max_tokens": 1}
     assert served.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})[0] == 200
     status, refusal = served.call("/v1/completions", long)
