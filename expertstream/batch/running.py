@@ -196,7 +196,7 @@ def _computed(request: Generation) -> int:
 
 def _join_deltas(request: Generation) -> None:
     """A token's delta is a hundred times its text, and the budget has no room for thousands."""
-    deltas = getattr(request, "deltas", ())  # an embedding has none
+    deltas: Any = getattr(request, "deltas", ())  # an embedding has none
     if len(deltas) > _MOST_DELTAS and deltas[0].piece.logprob is None:
         taken = [request.deltas.popleft() for _ in range(len(deltas))]  # more may come meanwhile
         parts = joined(part for delta in taken for part in delta.parts)
