@@ -25,7 +25,7 @@ from expertstream.generate.sampler import Sampler
 Json = dict[str, Any]
 
 
-def record(optional: tuple[str, ...] = (), **properties: Any) -> Json:
+def record(optional: tuple[str, ...] = (), /, **properties: Any) -> Json:
     required = [name for name in properties if name not in optional]
     closed = {"type": "object", "additionalProperties": False}
     return closed | {"properties": properties, "required": required}

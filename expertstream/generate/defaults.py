@@ -25,7 +25,7 @@ def model_sampling(checkpoint: Checkpoint) -> Sampling:
     stated: Mapping[str, Any] = (
         checkpoint.metadata if is_gguf else read_json(checkpoint.folder / "generation_config.json")
     )
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for name, gguf_key, json_key in _KEYS:
         if (value := stated.get(key := gguf_key if is_gguf else json_key)) is None:
             continue
@@ -34,7 +34,7 @@ def model_sampling(checkpoint: Checkpoint) -> Sampling:
         if name == "top_k" and value == -1:  # another way to say "off"
             value = 0
         try:
-            Sampling(**{name: value})
+            Sampling(**dict[str, Any]({name: value}))
             chosen[name] = value
         except InputError as error:
             warn(f"ignoring the model's {key}: {error}")

@@ -64,7 +64,7 @@ class Schema:
 
     def grammar(self, node: Node, one_line: bool = False) -> str:
         """Lark for a part's JSON."""
-        whole = dict(node) if isinstance(node, dict) else {"allOf": [node]}
+        whole: dict[str, Any] = dict(node) if isinstance(node, dict) else {"allOf": [node]}
         needed: dict[str, Node] = {}
         waiting = list(_references(node))
         while waiting:
