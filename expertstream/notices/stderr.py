@@ -68,11 +68,11 @@ _logs: dict[int, _Log] = {}  # by process: a fork may have copied a held lock, a
 
 def to_stderr(text: str) -> None:
     """Never raises, and never waits for a reader. What cannot go now goes with the next text."""
-    stream = sys.stderr
+    stream, is_original = sys.stderr, sys.stderr is sys.__stderr__
     if stream is None:  # it was closed from the start, and descriptor 2 may now be any file
         return
     with contextlib.suppress(Exception):
-        if stream is not sys.__stderr__:  # a notebook's, or a test's
+        if not is_original:  # a notebook's, or a test's
             stream.write(text)
             stream.flush()
         elif not stream.closed:
