@@ -6,7 +6,7 @@ Commands import the library inside their bodies, so that `--help` and `env` answ
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -38,7 +38,7 @@ from expertstream.settings import spare_blas_threads
 
 __all__ = ["main"]
 
-COMMANDS = {
+COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Use a model": [run.run, chat.chat, serve.serve],
     "Choose one": [inspect.inspect, plan.plan],
     "Models on this disk": [pull.pull, listing.list, rm.rm],
