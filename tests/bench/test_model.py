@@ -12,6 +12,7 @@ import expertstream
 from expertstream.bench.model import measure_model
 from expertstream.errors import InputError
 from expertstream.store.counters import Counters
+from expertstream.text import TokenLimit
 
 
 def logits_after(token):
@@ -29,7 +30,7 @@ class CountingModel:
         self.fed = []
 
     def load(self, source, context=99, **knobs):
-        self.context = context
+        self.context, self._limit = context, TokenLimit(context, lambda tokens: "")
         return nullcontext(self)
 
     @property

@@ -102,11 +102,7 @@ def crowded(monkeypatch):
     monkeypatch.setattr(blocks, "_segments", lambda size: (1, MIB // 2 if size else 0))
 
 
-# These keep no kind of state that another sample does not.
-ALIKE = {"qwen3vlmoe", "qwen3next", "flint", "mimo2", "deepseek32", "kimi_linear", "granitehybrid"}
-
-
-@pytest.mark.parametrize("name", sorted(all_samples().keys() - ALIKE))
+@pytest.mark.parametrize("name", all_samples())
 def test_joining_leaving_forking_rollback_cancelling_lending_and_failed_reads(
     sample_gguf, words, crowded, name
 ):
