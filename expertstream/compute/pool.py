@@ -32,6 +32,7 @@ FINISHED = 16
 SLEEPERS, STOP, SPINS = range(32, 35)
 SPARE = 48  # the bytes that go through the pipe
 PATIENT_SPINS, BRIEF_SPINS = 100_000, 2_000  # a millisecond or two, and some tens of microseconds
+SPINS_IN_A_YIELD = 20  # about as long
 
 
 class Workers(NamedTuple):
@@ -83,7 +84,7 @@ def share_out(workers: Workers, address: int, frame: int, tasks: int) -> None:
 
 
 @kernel
-def _work(worker: int, /, board: I64x1, wakeup: Wakeup) -> None:
+def _work(worker: int, /, board: I64x1, wakeup: Wakeup, sched_yield: int) -> None:
     spins = 0
     while not atomic_load(at(board) + 8 * STOP):
         if atomic_load(at(board) + 8 * TICKETS) > 0:
@@ -92,6 +93,9 @@ def _work(worker: int, /, board: I64x1, wakeup: Wakeup) -> None:
         elif spins < board[SPINS]:
             pause()
             spins += 1
+            if spins > BRIEF_SPINS:  # the pass is over, and its reader may want this core
+                call_native(sched_yield, (0,))
+                spins += SPINS_IN_A_YIELD
         else:
             _sleep(board, wakeup, worker)
             spins = 0
@@ -114,7 +118,7 @@ class ThreadPool:
         with uninterrupted():
             self.workers = Workers(board, threads, Wakeup.open(), libc_address("sched_yield"))
             self.spin(patiently=True)
-            work = _work.bind(board, self.workers.wakeup)
+            work = _work.bind(board, self.workers.wakeup, self.workers.sched_yield)
             started: list[threading.Thread] = []
             self._stop = weakref.finalize(self, _stop, self.workers, started, os.getpid())
             self._stop.atexit = False

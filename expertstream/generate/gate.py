@@ -91,7 +91,7 @@ class Gate:
         if self._mode == "off" or len(ready) != 1:
             return
         (request,) = ready
-        if request.in_prompt or request.left != 1:
+        if not request.answering or request.in_prompt or request.left != 1:
             return
         if guesses := request.guesses(MOST_DRAFTED):
             request.draft = best_draft(guesses, self._costs)
