@@ -30,8 +30,8 @@ ROWS = 8
 
 
 def token_tiles(isa: Isa, format: BlockFormat | FloatFormat) -> tuple[int, ...]:
-    """How many tokens may share the unpacking of a block. Sharing is measured on AVX2 alone."""
-    return (4, 3, 2, 1) if format.weights == 256 and isa.name == "avx2" else (1,)
+    """How many tokens may share the unpacking of a block. Sharing is measured on x86 alone."""
+    return (4, 3, 2, 1) if format.weights == 256 and isa.name.startswith("avx") else (1,)
 
 
 def add_block(
