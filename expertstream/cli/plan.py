@@ -60,7 +60,8 @@ def _lines_to_paste(result: "Forecast", source: str, knobs: Knobs, serving: int)
     memory = min(result.budget_bytes, result.memory_bytes + serving + _SPARE_BYTES)
     chosen = {"memory": f"{memory >> 20}M", **knobs}
     exports = [f"export {variable(name)}={shlex.quote(str(v))}" for name, v in chosen.items()]
-    return [*exports, f"expertstream chat {shlex.quote(source)}"]
+    command = "batch {} records.jsonl -o answers.jsonl" if result.job else "chat {}"
+    return [*exports, f"expertstream {command.format(shlex.quote(source))}"]
 
 
 def _show(result: "Forecast", serving: int) -> None:
