@@ -92,7 +92,9 @@ def test_a_grammars_forced_tokens_are_drafted(models):
 def test_only_a_request_that_is_alone_and_not_traced_drafts(ready, trace, checks, drafts):
     runner = SimpleNamespace(settings=SimpleNamespace(draft="auto", trace=trace))
     sure = [Guess([1] * 9, [1.0] * 9)]
-    request = SimpleNamespace(in_prompt=False, left=1, draft=[], guesses=lambda most: sure)
+    request = SimpleNamespace(
+        answering=True, in_prompt=False, left=1, draft=[], guesses=lambda most: sure
+    )
     Gate(SimpleNamespace(runner=runner, checks_drafts=checks)).propose([request] * ready)
     assert bool(request.draft) == drafts
 
