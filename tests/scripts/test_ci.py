@@ -1,0 +1,36 @@
+"""`.ci/run` itself, in a tree whose tools are stand-ins."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+# It writes a report of one test, which is skipped in the group that $SKIPPED names.
+TEST = """for word; do case $word in --junit-xml=*) report=${word#*=};; esac; done
+case $report in */"$SKIPPED".xml) inside='<skipped/>';; esac
+echo "<testsuite><testcase>$inside</testcase></testsuite>" >"$report"
+"""
+
+
+@pytest.mark.parametrize(("skipped", "code"), [("none", 0), ("oracle tests", 1)])
+def test_a_group_that_could_not_run_fails_the_whole(tmp_path, skipped, code):
+    tools = {f".venv/bin/{name}": "" for name in ("ruff", "mypy", "lint-imports", "chromium")}
+    tools |= {"scripts/setup": "", "scripts/test": TEST}
+    tools[".venv/bin/python"] = f'exec "{sys.executable}" "$@"'
+    for name, text in tools.items():
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{text}\n")
+        path.chmod(0o755)
+    (tmp_path / "scripts/check_knobs.py").touch()
+    shutil.copy(ROOT / "scripts/summarise_tests.py", tmp_path / "scripts")
+    shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
+    variables = {"PATH": f"{tmp_path}/.venv/bin:{os.environ['PATH']}", "SKIPPED": skipped}
+    done = subprocess.run(
+        [tmp_path / ".ci/run"], env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == code, done.stdout
+    assert ("SKIPPED  oracle tests" in done.stdout) == bool(code)
